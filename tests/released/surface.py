@@ -24,7 +24,8 @@ def members(cls):
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls) if not field.name.startswith("_")}
     found = {name: getattr(cls, name, None) for name in sorted(names)}
-    return {name: parameters(value) if inspect.isroutine(value) else None for name, value in found.items()}
+    methods = {name for name, value in found.items() if inspect.isroutine(value) and callable(value)}
+    return {name: parameters(value) if name in methods else None for name, value in found.items()}
 
 
 def describe(thing):

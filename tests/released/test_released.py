@@ -16,7 +16,7 @@ from wide_stoch_pac.names import BUILT_IN
 from wide_stoch_pac import StochasticNet, certify, load, verify
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "ddb6921.json").read_bytes())
+RELEASES = {file.stem: json.loads(file.read_bytes()) for file in sorted(HERE.glob("*.json"))}
 
 
 def assert_accepts_the_same_calls(now, then):
@@ -29,30 +29,32 @@ def assert_accepts_the_same_calls(now, then):
     assert [name for name, kind, default in now if default == "required" and [name, kind, default] not in then] == []
 
 
-@pytest.mark.parametrize("path", RELEASED["modules"])
-def test_every_released_name_is_where_it_was(path):
-    module = import_module(path)
-    assert set(RELEASED["modules"][path]) <= set(module.__all__)
-    for name, then in RELEASED["modules"][path].items():
+@pytest.mark.parametrize(("release", "path"), [(name, path) for name in RELEASES for path in RELEASES[name]["modules"]])
+def test_every_released_name_is_where_it_was(release, path):
+    module, names = import_module(path), RELEASES[release]["modules"][path]
+    assert set(names) <= set(getattr(module, "__all__", ()))
+    for name, then in names.items():
         now = describe(getattr(module, name))
         if name == "Examples":  # a union of types, spelt as a string, which may gain members
             assert set(then["value"].split(" | ")) <= set(now["value"].split(" | "))
-        else:
+        elif name != "NEWEST_FORMAT":  # which grows by design
             assert now.get("value") == then.get("value"), name
         assert_accepts_the_same_calls(now.get("parameters"), then.get("parameters"))
         for member, signature in then.get("members", {}).items():
             assert_accepts_the_same_calls(now["members"][member], signature)
 
 
-def test_every_released_flag_keeps_its_default_and_choices():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_flag_keeps_its_default_and_choices(release):
     now = flags()
-    for command, then in RELEASED["flags"].items():
+    for command, then in RELEASES[release]["flags"].items():
         for flag, (default, choices) in then.items():
             assert now[command][flag][0] == default and set(choices) <= set(now[command][flag][1]), (command, flag)
 
 
-def test_every_released_built_in_is_still_named():
-    for kind, names in RELEASED["names"].items():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_built_in_is_still_named(release):
+    for kind, names in RELEASES[release]["names"].items():
         assert set(names) <= set(BUILT_IN[kind])
 
 
