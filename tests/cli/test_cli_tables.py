@@ -54,7 +54,7 @@ def test_the_command_fit_and_the_estimator_agree_and_remember(cli, orders):
         ]
     for run in runs:
         assert run.certificate == saved.certificate and run.features(x).equal(saved.features(x))
-    assert "judged from the whole table" in saved.summary() and saved.record.format_version == 2
+    assert "judged from the whole table" in saved.summary() and saved.record.format_version == 3
     assert len(saved.preprocessor.encoder.rules["version"].categories) == 5
     runs[0].save("python")
     for name in ("run", "python"):
@@ -130,9 +130,9 @@ def test_a_run_of_format_1_warns_and_reads_as_it_did(cli):
     assert "warning" not in answers(cli, FORMAT_1 / "run", FORMAT_1 / "plants.csv")[1]
 
 
-def test_a_plain_table_is_still_format_1(cli, plants):
+def test_a_table_is_format_3_since_its_prior_is_learnt(cli, plants):
     plants.to_csv("plants.csv")
-    assert json.loads(cli("train", "plants.csv", "--json", *QUICK)[1])["format_version"] == 1
+    assert json.loads(cli("train", "plants.csv", "--json", *QUICK)[1])["format_version"] == 3
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,8 @@ def test_it_pickles_and_clones():
 @pytest.mark.parametrize(
     "options", [{}, {"prior_fraction": 0.6, "seed": 2}, {"prior": LearntPrior(0.2)}, {"search": {"width": [8, 16]}}]
 )
-def test_the_certified_rows_change_neither_the_preprocessor_nor_the_prior(options):
+def test_the_certified_rows_change_neither_the_preprocessor_nor_the_prior(options, monkeypatch):
+    monkeypatch.setattr(estimator, "hash_for_split", lambda x, labels: "the same split for both")
     model = small(preprocessor=make_pipeline(StandardScaler(), SelectKBest(k=3)), **options).fit(X, Y)
     taken = model.run_.prior_rows
     x, y = toy_clusters(len(X), seed=1)
@@ -162,7 +163,7 @@ def test_the_certified_rows_change_neither_the_preprocessor_nor_the_prior(option
 
 
 def test_a_split_that_differs_from_fits_gives_no_certificate(monkeypatch):
-    monkeypatch.setattr(estimator, "_prior_rows", lambda settings, rows: np.arange(70))
+    monkeypatch.setattr(estimator, "_prior_rows", lambda settings, rows, data_hash: np.arange(70))
     with pytest.raises(RuntimeError, match="no certificate"):
         small(preprocessor=PCA(2)).fit(X, Y)
 

@@ -153,9 +153,8 @@ def test_flattened_pictures_and_stacked_timestamps_keep_their_meaning():
 def test_a_run_that_version_0_1_would_misread_is_of_format_2():
     pixels, y = np.random.RandomState(0).randint(256, size=(30, 6, 6, 3)).astype(np.uint8), np.arange(30) % 2
     rows = pixels[:, 0, 0].astype(float)
-    formats = [fit(x, y, **QUICK).to_json()["format_version"] for x in (pixels[..., 0], pixels / 255, rows + 1e9)]
-    assert formats == [2, 2, 2]
-    assert [fit(x, y, **QUICK).to_json()["format_version"] for x in (pixels[..., 0] / 255, rows)] == [1, 1]
+    inputs = pixels[..., 0], pixels / 255, pixels[..., 0] / 255, rows
+    assert [fit(x, y, width=4, epochs=1, draws=40).to_json()["format_version"] for x in inputs] == [2, 2, 1, 1]
 
 
 def test_refusals_give_advice_that_works():

@@ -51,7 +51,8 @@ def test_the_network_that_predicts_is_the_one_that_was_counted(originals, name):
     assert run.error(X, Y) == (labels != Y).mean() and run.error(*toy_clusters(5000, seed=1)) < run.certificate.bound
     assert (labels == run.predict(X[::-1], "vote", seed=3)[::-1]).all() and labels[7] == run.predict(X[7:8])[0]
     assert (run.module()(run.features(X)).argmax(1).numpy() == labels).all()
-    assert (run.predict_proba(X).argmax(1) == labels).all() and run.to_json()["format_version"] == 2
+    assert (run.predict_proba(X).argmax(1) == labels).all()
+    assert run.to_json()["format_version"] == {"free": 2, "learnt": 3}[name]
     assert verify(originals / name, X, Y).certificate == run.certificate
 
 

@@ -95,7 +95,7 @@ def test_the_contract(build, predictor, tmp_path):
     assert run.error(new_x, new_y, draws=500) < run.certificate.bound < 0.45
 
     run.save(tmp_path / "run")
-    assert json.loads((tmp_path / "run/certificate.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "run/certificate.json").read_text())["format_version"] == 3
     loaded = load(tmp_path / "run", model=build(), device="cpu")
     assert loaded.certificate == run.certificate
     assert np.array_equal(loaded.predict(new_x, seed=0), run.predict(new_x, seed=0))

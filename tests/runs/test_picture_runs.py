@@ -57,7 +57,7 @@ def test_a_folder_is_certified_saved_and_verified(run, photos, tmp_path):
     assert (run.facts.settings["features"], run.facts.settings["prior"]) == ("photographs", "learnt")
     assert "32 × 32" in run.summary() and "for a fact about their source" in run.summary()
     run.save(tmp_path)
-    assert run.to_json()["format_version"] == 2 and load(tmp_path).preprocessor == run.preprocessor
+    assert run.to_json()["format_version"] == 3 and load(tmp_path).preprocessor == run.preprocessor
     assert verify(tmp_path) and verify(tmp_path, photos).certificate == run.certificate
     assert verify(tmp_path, *tinted(60, 0)).certificate == run.certificate
     assert not verify(tmp_path, write(tmp_path / "other", *tinted(60, 2)))

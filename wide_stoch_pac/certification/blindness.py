@@ -20,8 +20,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..base.runtime import frozen_stream, full_precision, torch_stream
-from ..bounds.pac_bayes import MIN_EXAMPLES
+from ..base.checks import warn
+from ..base.runtime import full_precision, torch_stream
+from .splitting import seeded_split
 from ..data.hashing import guises, measurement_hashes, row_hashes
 from ..data.inputs import Examples, as_examples, take
 from ..network.model import Model
@@ -36,12 +37,12 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/4_library/certification_blindness.ipynb #1b912997
 def split_rows(rows: int, fraction: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The prior's rows and the certified rows, each in ascending order. The split sees nothing but their number."""
-    if rows < MIN_EXAMPLES + 2:
-        raise ValueError(f"a learnt prior needs at least {MIN_EXAMPLES + 2} examples, and there are {rows}")
-    taken = min(max(2, int(fraction * rows)), rows - MIN_EXAMPLES)
-    order = frozen_stream("split", seed).permutation(rows).astype(np.int64)
-    return np.sort(order[:taken]), np.sort(order[taken:])
+    """The split of formats 1 and 2, which sees nothing but the number of rows."""
+    warn(
+        "split_rows picks the same positions in every file of this length, which voids a certificate if the rows are "
+        "sorted, and they are not the rows that fit gives to its prior. Use split_examples(x, y, fraction)."
+    )
+    return seeded_split(rows, fraction, seed, None)
 
 # %% ../../nbs/4_library/certification_blindness.ipynb #41f15dd6
 def remember(net: Model, *forms: Examples) -> None:

@@ -71,6 +71,8 @@ class Row:
         spelt = settings.to_json() | {"device": pick_device(settings.device).type}
         options = {name: value for name, value in spelt.items() if name in _ALWAYS_IN_KEY or name in self.options}
         key = asdict(self) | {"options": options, "preset": self.preset(), "version": _SAME_RESULTS_SINCE}
+        if settings.prior == "learnt" or settings.model is not None:
+            key["split"] = "by the seed and the data's hash"
         return dict(json.loads(json.dumps(key)))
 
     def parts(self, data: Data) -> list[NDArray[Any]]:

@@ -28,7 +28,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 from ..base.files import write_file
 from ..bounds.per_class import class_share
 from ..bounds.single_network import FixedCertificate
-from ..certification.blindness import split_rows
+from ..certification.splitting import seeded_split
 from .public_tables import UNTOUCHED
 from ..runs.fitting import fit
 from ..runs.run import Run
@@ -108,7 +108,7 @@ def run_trial(table: str, x: pd.DataFrame, y: "pd.Series[str]", seed: int) -> Tr
     run, certificate = _fixed(x, labels, seed, balanced=False)
     seconds = round(time.process_time() - start, 2)
 
-    train, test = split_rows(len(x), 0.5, seed)
+    train, test = seeded_split(len(x), 0.5, seed, run.net.provenance.recipe.data_hash)
     assert run.prior_rows is not None
     unseen = np.setdiff1d(test, run.prior_rows)
     bound = {"ours": certificate.bound}

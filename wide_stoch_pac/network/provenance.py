@@ -30,6 +30,7 @@ class Recipe:
     fraction: float | None = None
     seed: int | None = None
     pretrained: bool | None = None  # True if it began at weights that the user vouches for
+    data_hash: str | None = None  # with the seed, it gave the split; formats 1 and 2 used the seed alone
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):

@@ -25,7 +25,7 @@ from ..base.names import check_name
 from ..bounds.inequalities import Inequality
 from ..bounds.pac_bayes import MIN_EXAMPLES
 from ..bounds.per_class import Label
-from ..certification.blindness import split_rows
+from ..certification.splitting import hash_for_split, seeded_split
 from ..data.features import FeatureMap
 from ..data.hashing import row_hashes
 from ..data.independence import check_row_by_row, unusual_rows
@@ -43,7 +43,16 @@ from ..training.objectives import Objective
 from ..training.trainer import Schedule
 
 # %% ../../nbs/4_library/runs_estimator.ipynb #88d3b639
-def _prior_rows(settings: Settings, rows: int) -> NDArray[np.int64]:
+def _hash_of_raw(x: Any, y: NDArray[Any]) -> str:
+    """The hash that seeds the split, taken before the preprocessor has seen anything."""
+    if issparse(x):
+        x = x.tocsc()
+    elif not isinstance(x, pd.DataFrame):
+        x = pd.DataFrame(np.asarray(x, getattr(x, "dtype", object)).reshape(len(y), -1))
+    return hash_for_split(x, torch.from_numpy(pd.factorize(y)[0]))
+
+
+def _prior_rows(settings: Settings, rows: int, data_hash: str) -> NDArray[np.int64]:
     """The rows that `fit` will give to the prior, whichever candidate wins."""
     fractions, table = set(), pd.DataFrame()  # what a transformer returns is a table
     for point in settings.candidates():
@@ -56,7 +65,7 @@ def _prior_rows(settings: Settings, rows: int) -> NDArray[np.int64]:
         fractions.add(prior.share(rows))
     if len(fractions) > 1:
         raise ValueError("with a preprocessor, all the priors searched must take the same rows; set prior_fraction")
-    return split_rows(rows, fractions.pop(), settings.seed)[0]
+    return seeded_split(rows, fractions.pop(), settings.seed, data_hash)[0]
 
 # %% ../../nbs/4_library/runs_estimator.ipynb #bed02dc7
 def _transform(step: Any, x: Any) -> Any:
@@ -64,7 +73,7 @@ def _transform(step: Any, x: Any) -> Any:
     return rows.toarray() if hasattr(rows, "toarray") else rows
 
 
-def _transformed_run(step: Any, x: Any, y: NDArray[Any], options: Mapping[str, object]) -> Run:
+def _transformed_run(step: Any, x: Any, y: NDArray[Any], options: Mapping[str, object], data_hash: str) -> Run:
     """`fit` on what the fitted step makes of x."""
     rows = _transform(step, x)
     together = pd.DataFrame(rows)
@@ -82,7 +91,7 @@ def _transformed_run(step: Any, x: Any, y: NDArray[Any], options: Mapping[str, o
         "The run takes the output of the estimator's preprocessor, which it does not hold, and not raw rows. "
         "It is taken on trust that the preprocessor learnt from the prior's rows alone.",
     )
-    return fit_watched(rows, y, options, Watch(), known_as=known_as, trusted=[trust])
+    return fit_watched(rows, y, options, Watch(), known_as=known_as, trusted=[trust], data_hash=data_hash)
 
 # %% ../../nbs/4_library/runs_estimator.ipynb #83ba6f8f
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -224,9 +233,10 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 raise ValueError(f"preprocessor must be a transformer, not {type(self.preprocessor).__name__}")
             if self.drop is not None:
                 raise ValueError("with a preprocessor, leave columns out of X or in the preprocessor, not with drop")
-            step, taken = clone(self.preprocessor), _prior_rows(settings, len(y))
+            data_hash = _hash_of_raw(X, y)
+            step, taken = clone(self.preprocessor), _prior_rows(settings, len(y), data_hash)
             step.fit(_safe_indexing(X, taken), y[taken])
-            run = _transformed_run(step, X, y, options)
+            run = _transformed_run(step, X, y, options, data_hash)
             if run.prior_rows is None or not np.array_equal(run.prior_rows, taken):
                 raise RuntimeError("the preprocessor was not fitted on the prior's rows, so there is no certificate")
         self.preprocessor_, self.classes_ = step, np.sort(np.asarray(run.classes))

@@ -19,7 +19,7 @@ from ..base.names import Registry
 from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import Charge, bill, total
 from ..bounds.per_class import Label
-from ..data.form import Form, channels_first
+from ..data.form import channels_first
 from ..data.inputs import Examples, encode_labels
 from ..data.preprocessing import is_built_in
 from ..network.stochastic import StochasticNet
@@ -33,7 +33,7 @@ from .record import Trust
 from .run import Run
 from .search import choose
 from .settings import Settings
-from .starting import is_learnt, prior_for
+from .starting import _canonical, is_learnt, prior_for
 from .understanding import Understood
 from ..training.class_weights import class_weights
 from ..training.table_prior import TablePrior
@@ -103,10 +103,6 @@ def _warn_of_lost_classes(chosen: Candidate, classes: Sequence[Label]) -> None:
         )
 
 # %% ../../nbs/4_library/runs_fitting.ipynb #7950fed4
-def _canonical(settings: Settings, x: Examples) -> Examples:
-    return Form.of(x, as_given=not is_built_in(settings.features))(x) if isinstance(x, Tensor) else x
-
-
 @own_settings()
 def fit_watched(
     x: object,
@@ -117,6 +113,7 @@ def fit_watched(
     known_as: str | None = None,
     trusted: Sequence[Trust] = (),
     schema: "Schema | None" = None,
+    data_hash: str | None = None,
 ) -> Run:
     """What `fit` does. A caller that has transformed the data passes on what it was, and what it took on trust."""
     asked = Settings.of(**options)
@@ -144,7 +141,7 @@ def fit_watched(
     if watch.checkpoint is not None:
         job = settings.to_json() | {"device": device.type, "data": survey.facts.exact_fingerprint}
         watch.checkpoint.open(job, resume=watch.resume)
-    chosen = choose(grid, examples, labels, classes, watch.drive)
+    chosen = choose(grid, examples, labels, classes, watch.drive, data_hash)
     chosen = replace(chosen, preprocessor=table.leading(chosen.preprocessor))
     _warn_of_lost_classes(chosen, classes)
     if is_built_in(chosen.settings.features) != is_built_in(grid[0].features):

@@ -217,7 +217,7 @@ class Facts:
         )
 
 # %% ../../nbs/4_library/runs_record.ipynb #4c9a5dc6
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 _NAMES_OF_FORMAT_1 = frozenset(
     """custom relu sin erf sign leaky_relu tanh none centre standardise paper deskew scattering deskew-scattering
     plain-scattering""".split()  # noqa: SIM905
@@ -292,6 +292,8 @@ class Record:
     @property
     def format_version(self) -> int:
         """The oldest format that can describe the run."""
+        if self.recipe.data_hash is not None:
+            return 3
         names = {name_of("features", self.preprocessor.features), self.architecture.activation}
         old = (
             names <= _NAMES_OF_FORMAT_1

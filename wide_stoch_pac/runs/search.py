@@ -39,7 +39,9 @@ def _by_prior(grid: Sequence[Settings]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _start(settings: Settings, x: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive) -> Start:
+def _start(
+    settings: Settings, x: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive, data_hash: str | None
+) -> Start:
     """The prior, with a curve for each trainer that was driven to learn it."""
     curves: list[Curve] = []
 
@@ -48,7 +50,7 @@ def _start(settings: Settings, x: Examples, labels: Tensor, classes: Sequence[La
         if losses := tuple(epoch.loss for epoch in trainer.history):
             curves.append(Curve("prior", "epoch", len(losses), losses))
 
-    start = build_prior(settings, x, labels, classes, noting)
+    start = build_prior(settings, x, labels, classes, noting, data_hash)
     return replace(start, curves=(*start.curves, *curves))
 
 
@@ -57,12 +59,12 @@ def _trained(settings: Settings, start: Start, drive: Drive) -> Candidate:
 
 
 def _candidates(
-    grid: Sequence[Settings], x: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive
+    grid: Sequence[Settings], x: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive, data_hash: str | None
 ) -> Iterator[tuple[int, Candidate | DivergenceError]]:
     """Each point's place in the grid, and what came of training it."""
     for group in _by_prior(grid):
         try:
-            start = _start(grid[group[0]], x, labels, classes, drive)
+            start = _start(grid[group[0]], x, labels, classes, drive, data_hash)
         except DivergenceError as error:
             yield from ((index, error) for index in group)
             continue
@@ -85,12 +87,19 @@ def _searched(point: Settings) -> dict[str, object]:
     return {name: spelt[name] for name in point.search or ()}
 
 
-def _best(grid: Sequence[Settings], x: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive) -> Candidate:
+def _best(
+    grid: Sequence[Settings],
+    x: Examples,
+    labels: Tensor,
+    classes: Sequence[Label],
+    drive: Drive,
+    data_hash: str | None = None,
+) -> Candidate:
     """The candidate with the lowest Gaussian bound. One that diverges is passed over, unless they all do."""
     trials = [Trial.of(_searched(point), outcome="diverged") for point in grid]
     failures: list[DivergenceError] = []
     best: tuple[float, int, Candidate] | None = None
-    for index, result in _candidates(grid, x, labels, classes, drive):
+    for index, result in _candidates(grid, x, labels, classes, drive, data_hash):
         if isinstance(result, DivergenceError):
             failures.append(result)
             continue
@@ -111,16 +120,23 @@ def _best(grid: Sequence[Settings], x: Examples, labels: Tensor, classes: Sequen
 _TRIAL_ROWS = 4000
 
 
-def choose(grid: Sequence[Settings], x: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive) -> Candidate:
+def choose(
+    grid: Sequence[Settings],
+    x: Examples,
+    labels: Tensor,
+    classes: Sequence[Label],
+    drive: Drive,
+    data_hash: str | None = None,
+) -> Candidate:
     """The best candidate of a whole grid, trained."""
     first = grid[0]
     ceiling_by(first.inequality, 0.1, 1.0, len(x), first.delta)  # nonsense is refused now, and not after training
     if not first.search:
-        return _trained(first, _start(first, x, labels, classes, drive), drive)
+        return _trained(first, _start(first, x, labels, classes, drive, data_hash), drive)
     among_maps = len(grid) > 1 and list(first.search) == ["features"] and first.prior in DATA_FREE
     if not (among_maps and first.posterior == "shaped" and len(x) > 3 * _TRIAL_ROWS):
-        return _best(grid, x, labels, classes, drive)
+        return _best(grid, x, labels, classes, drive, data_hash)
     rows = frozen_stream("trial", first.seed).permutation(len(x))[:_TRIAL_ROWS]
     trial = _best(grid, take(x, rows), labels[rows], classes, lambda trainer, stage: drive(trainer, "trial"))
     point = next(point for point in grid if point.features is trial.settings.features)
-    return replace(_trained(point, _start(point, x, labels, classes, drive), drive), journal=trial.journal)
+    return replace(_trained(point, _start(point, x, labels, classes, drive, data_hash), drive), journal=trial.journal)

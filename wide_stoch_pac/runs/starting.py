@@ -17,10 +17,12 @@ from torch import Tensor
 from ..base.names import Registry
 from ..base.runtime import pick_device, torch_stream
 from ..bounds.per_class import Label
-from ..certification.blindness import labels_digest, note_held_out, remember, split_rows
+from ..certification.blindness import labels_digest, note_held_out, remember
+from ..certification.splitting import hash_for_split, seeded_split
 from ..data.features import FeatureMap
+from ..data.form import Form
 from ..data.inputs import Examples, is_frame, take
-from ..data.preprocessing import Preprocessor
+from ..data.preprocessing import Preprocessor, is_built_in
 from ..network.module_net import ModuleNet
 from ..network.priors import NormalPrior, Prior
 from ..network.shaped import ShapedNet
@@ -181,8 +183,22 @@ class Start:
     curves: tuple[Curve, ...] = ()
 
 
-def build_prior(settings: Settings, raw: Examples, labels: Tensor, classes: Sequence[Label], drive: Drive) -> Start:
-    """Build the prior and the preprocessing, from no rows or from their own side of the split."""
+def _canonical(settings: Settings, x: Examples) -> Examples:
+    return Form.of(x, as_given=not is_built_in(settings.features))(x) if isinstance(x, Tensor) else x
+
+
+def build_prior(
+    settings: Settings,
+    raw: Examples,
+    labels: Tensor,
+    classes: Sequence[Label],
+    drive: Drive,
+    data_hash: str | None = None,
+) -> Start:
+    """Build the prior and the preprocessing, from no rows or from their own side of the split.
+
+    A caller that has transformed the data passes the `data_hash` of the rows as they were.
+    """
     prior, device = prior_for(settings, raw), pick_device(settings.device)
     if not isinstance(prior, LearntPrior):
         preprocessor = Preprocessor.fixed(raw, _features(settings), device, seed=settings.seed)
@@ -195,14 +211,15 @@ def build_prior(settings: Settings, raw: Examples, labels: Tensor, classes: Sequ
         return Start(network_at(ShapedNet, settings, prior, x, len(classes), **body), preprocessor, x, labels, classes)
 
     fraction = prior.share(len(raw))
-    own, others = split_rows(len(raw), fraction, settings.seed)
+    data_hash = data_hash or hash_for_split(_canonical(settings, raw), labels)
+    own, others = seeded_split(len(raw), fraction, settings.seed, data_hash)
     if isinstance(prior, TablePrior):
         learnt = _learn_for_table(settings, prior, take(raw, own), labels[own].to(device), classes)
     else:
         learn = _learn_by_descent if settings.model is None else _learn_model
         learnt = learn(settings, prior, take(raw, own), labels[own].to(device), classes, drive)
     net = learnt.net
-    recipe = replace(net.provenance.recipe.learnt(), fraction=fraction, seed=settings.seed)
+    recipe = replace(net.provenance.recipe.learnt(), fraction=fraction, seed=settings.seed, data_hash=data_hash)
     seen = replace(net.provenance.seen, labels=labels_digest(labels))
     net.provenance = replace(net.provenance, recipe=recipe, seen=seen)
     x, labels = learnt.preprocessor(take(raw, others), device), labels[others].to(device)

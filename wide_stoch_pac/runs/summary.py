@@ -138,6 +138,12 @@ def taken_on_trust(record: Record) -> Iterator[Trust]:
     facts, features = record.facts, name_of("features", record.preprocessor.features)
     if facts.data.repetition:
         yield Trust("repeated rows", facts.data.repetition)
+    if record.recipe.fraction is not None and record.recipe.data_hash is None:
+        yield Trust(
+            "row order",
+            "An earlier release split these rows by their positions alone. If they were sorted or grouped, by label or "
+            "anything else, as pictures in a folder are, the certificate is void: make the run again.",
+        )
     yield from _model_trust(record)
     if record.recipe.name == "custom":
         yield Trust("prior", "It is taken on trust that the custom prior never saw the certified rows.")

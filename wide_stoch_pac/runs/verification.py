@@ -26,11 +26,12 @@ from ..bounds.pac_bayes import Certificate, kl_inverse
 from ..bounds.per_class import PerClassCertificate, misstated
 from ..bounds.single_network import FixedCertificate
 from ..bounds.table_family import TUNED_ON_TABLES
-from ..certification.blindness import prior_network, split_rows
+from ..certification.blindness import prior_network
 from ..certification.counting import judge, tally_agrees
 from ..certification.measuring import AnyCertificate, cells, held_out_bound, prior_competes
 from ..certification.samplers import exact_kl, sample_loss, sample_tally
 from ..certification.single_draw import NETWORKS
+from ..certification.splitting import hash_for_split, seeded_split
 from ..data.features import FeatureMap
 from ..data.hashing import Identity
 from ..data.inputs import Examples, encode_labels, take
@@ -89,6 +90,8 @@ class Verification:
                 )
             if "repeated rows" in unchecked:
                 verdict += "\nMany rows repeat. If they are copies, or come in groups, the certificate is void."
+            if "row order" in unchecked:
+                verdict += "\nThe run has the old split. If its rows were sorted or grouped, the certificate is void."
             if "row number" in unchecked:
                 verdict += "\nA column may give the labels away by the rows' order. If so, the certificate is void."
         if self.passed and any(check.name == "inequality" for check in self.checks):
@@ -182,7 +185,8 @@ def _check_split(run: Run) -> Check:
     if recipe.fraction is None or recipe.seed != run.facts.settings["seed"]:
         return Check("split", False, "the prior's recipe does not give this run's split")
     counted = rows == run.certificate.m + len(run.prior_rows)
-    same = counted and np.array_equal(split_rows(rows, recipe.fraction, run.facts.settings["seed"])[0], run.prior_rows)
+    own = seeded_split(rows, recipe.fraction, run.facts.settings["seed"], recipe.data_hash)[0] if counted else ()
+    same = counted and np.array_equal(own, run.prior_rows)
     return Check("split", same, f"the choice of the prior's {len(run.prior_rows):,} rows {_is(same)} the seed's")
 
 
@@ -245,6 +249,10 @@ def _check_data(run: Run, x: Examples, y: object) -> Iterator[Check]:
         yield Check("repeated rows", None, found.repetition)
     digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"
     yield Check("data", True, f"the fingerprint of all {len(x):,} rows matches{digits}")
+    transformed = any(item.topic == "preprocessor" for item in run.facts.trusted)  # the hash was of the raw rows
+    if (data_hash := run.net.provenance.recipe.data_hash) is not None and not transformed:
+        same = data_hash == hash_for_split(canonical, encode_labels(y, len(x), run.classes)[0])
+        yield Check("split's hash", same, f"the hash that seeded the split {_is(same)} that of this data")
     known_as = recognise(canonical, identity.rounded)
     if known_as and run.certificate.prior_candidates < TUNED_CANDIDATES:
         yield Check("tuning", None, f"K is too small to include our tuning on {known_as}")

@@ -1,0 +1,96 @@
+"""The prior's rows are a fresh random choice for each sample, and the same choice however a sample is held."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+
+from wide_stoch_pac import fit, load, verify
+from wide_stoch_pac.certification.blindness import split_rows
+from wide_stoch_pac.certification.splitting import split_examples
+
+QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 1, "epochs": 0, "draws": 100}
+RNG = np.random.RandomState(0)
+X, Y = RNG.randint(1000, size=(60, 3)) / 8, RNG.randint(2, size=60)
+PIXELS = RNG.randint(256, size=(60, 9, 9)).astype(np.uint8)
+
+
+def sorted_sample(rng):
+    return rng.normal(size=(285, 1)), np.sort(rng.random(285) < 0.3)
+
+
+def test_the_certified_rows_of_a_sorted_file_are_an_independent_sample():
+    rng, samples, counts = np.random.default_rng(0), 1000, []
+    for x, y in (sorted_sample(rng) for _ in range(samples)):
+        counts.append(y[certified := split_examples(x, y, 0.35)[1]].sum())
+    law = stats.binom(len(certified), 0.3)
+    edges = law.ppf([0.025, 0.2, 0.4, 0.6, 0.8, 0.975])
+    found = np.bincount(np.searchsorted(edges, counts), minlength=len(edges) + 1)
+    assert stats.chisquare(found, samples * np.diff([0, *law.cdf(edges), 1])).pvalue > 1e-3
+
+
+def test_certificates_on_sorted_noise_stay_above_the_bayes_error():
+    rng, runs = np.random.default_rng(1), 12
+    bounds = [fit(*sorted_sample(rng), predictor="fixed", prior_epochs=20).certificate.bound for _ in range(runs)]
+    assert sum(bound < 0.3 for bound in bounds) <= stats.binom.isf(1e-3, runs, 0.035)
+
+
+def test_the_split_follows_the_seed_and_every_value():
+    other_x, other_y = X.copy(), Y.copy()
+    other_x[7, 1], other_y[7] = -1, 1 - Y[7]
+    splits = [split_examples(*arguments)[0] for arguments in [(X, Y, 0.5), (other_x, Y, 0.5), (X, other_y, 0.5)]]
+    assert len({tuple(rows) for rows in [*splits, split_examples(X, Y, 0.5, seed=1)[0]]}) == 4
+
+
+@pytest.mark.parametrize(
+    ("x", "same", "labels"),
+    [
+        (X, torch.tensor(X).float(), torch.tensor(Y)),
+        (X, X.tolist(), np.where(Y, "no", "yes")),
+        (X, pd.DataFrame(X, columns=list("abc"))[list("cab")], pd.Series(Y == 1)),
+        (X, pd.DataFrame(X).map("{:.4f}".format), Y),
+        (PIXELS, PIXELS / 255, Y),
+        (PIXELS, PIXELS[..., None], Y),
+        (PIXELS, list(map(Image.fromarray, PIXELS)), Y),
+    ],
+)
+def test_another_container_or_spelling_gets_the_same_split(x, same, labels):
+    assert np.array_equal(fit(x, Y, **QUICK).prior_rows, fit(same, labels, **QUICK).prior_rows)
+
+
+def test_a_file_gets_the_split_of_its_frame(cli, plants):
+    plants.to_csv("plants.csv", index=False, sep=";", decimal=",", encoding="cp1252")
+    flags = ["--prior=learnt", "--width=4", "--prior-epochs=1", "--epochs=0", "--draws=100", "--out=run"]
+    assert cli("train", "plants.csv", "--label=kind", *flags)[0] == 0
+    assert np.array_equal(load("run").prior_rows, fit(plants, "kind", **QUICK).prior_rows)
+
+
+def test_split_examples_gives_the_rows_that_fit_takes():
+    assert np.array_equal(split_examples(X, Y, 0.4)[0], fit(X, Y, prior_fraction=0.4, **QUICK).prior_rows)
+
+
+def test_verify_refuses_a_split_that_another_hash_seeded(monkeypatch, tmp_path):
+    monkeypatch.setattr("wide_stoch_pac.runs.starting.hash_for_split", lambda x, labels: "chosen by hand")
+    fit(X, Y, **QUICK).save(tmp_path)
+    assert [check.name for check in verify(tmp_path, X, Y, draws=100).checks if check.passed is False] == [
+        "split's hash"
+    ]
+
+
+def test_only_a_run_with_the_old_split_is_said_to_depend_on_the_rows_order():
+    old = load(Path(__file__).parents[1] / "format_2/table")
+    assert "sorted or grouped" in " ".join(old.summary().split()) and old.to_json()["format_version"] == 2
+    assert "sorted or grouped" not in " ".join(fit(X, Y, **QUICK).summary().split())
+
+
+def test_the_released_split_warns_and_gives_its_old_rows():
+    folder = Path(__file__).parents[1] / "format_2/table"
+    run, recipe = load(folder), json.loads((folder / "certificate.json").read_bytes())["prior"]
+    with pytest.warns(UserWarning, match="split_examples"):
+        rows = split_rows(len(run.prior_rows) + run.certificate.m, recipe["fraction"], recipe["seed"])[0]
+    assert np.array_equal(rows, run.prior_rows)
