@@ -92,22 +92,22 @@ website:
           - 3_guides/10_new.ipynb
       - section: The library
         contents:
-          - section: Foundations
-            contents: 4_library/base_*.ipynb
-          - section: Bounds
-            contents: 4_library/bounds_*.ipynb
-          - section: Networks
-            contents: 4_library/network_*.ipynb
-          - section: Data
-            contents: 4_library/data_*.ipynb
-          - section: Training
-            contents: 4_library/training_*.ipynb
-          - section: Certification
-            contents: 4_library/certification_*.ipynb
-          - section: Runs
-            contents: 4_library/runs_*.ipynb
-          - section: Experiments
-            contents: 4_library/experiments_*.ipynb
-          - section: The command
-            contents: 4_library/cli_*.ipynb
-          - 4_library/aliases.ipynb
+          - 4_library/base/*.ipynb
+          - 4_library/bounds/*.ipynb
+          - 4_library/features/*.ipynb
+          - 4_library/tables/*.ipynb
+          - 4_library/pictures/*.ipynb
+          - 4_library/data/*.ipynb
+          - 4_library/network/*.ipynb
+          - 4_library/network/shaped/*.ipynb
+          - 4_library/network/modules/*.ipynb
+          - 4_library/training/*.ipynb
+          - 4_library/certification/*.ipynb
+          - 4_library/saved/*.ipynb
+          - 4_library/report/*.ipynb
+          - 4_library/export/*.ipynb
+          - 4_library/runs/*.ipynb
+          - 4_library/fitting/*.ipynb
+          - 4_library/experiments/*.ipynb
+          - 4_library/cli/*.ipynb
+          - 4_library/released/*.ipynb

@@ -26,6 +26,7 @@ setup(
     package_data={
         package: ["py.typed"],
         f"{package}.mnist": ["*.gz", "MD5SUMS", "NOTICE.md"],
+        f"{package}._released": ["*.toml"],
         f"{package}.data": ["*.npz"],
     },
     install_requires=settings["requirements"].split(),

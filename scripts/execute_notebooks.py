@@ -38,6 +38,6 @@ def execute(path: Path) -> None:
 
 if __name__ == "__main__":
     book = Path(__file__).parent.parent / "nbs"
-    for path in [*map(Path, sys.argv[1:])] or sorted([*book.glob("*.ipynb"), *book.glob("[0-9]*/*.ipynb")]):
+    for path in [*map(Path, sys.argv[1:])] or sorted([*book.glob("*.ipynb"), *book.glob("[0-9]*/**/[!.]*.ipynb")]):
         print(path, flush=True)
         execute(path)

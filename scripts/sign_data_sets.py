@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wide_stoch_pac.data import known
+from wide_stoch_pac.data import known_sets as known
 from wide_stoch_pac.data.datasets import load_dataset
 
 if __name__ == "__main__":

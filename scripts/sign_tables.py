@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wide_stoch_pac.data import known
+from wide_stoch_pac.data import known_sets as known
 from wide_stoch_pac.experiments.public_tables import TUNING
 
 if __name__ == "__main__":

@@ -6,19 +6,20 @@ Each name is imported when it is first used, so importing the package does not i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _aliases
+from ._released import paths as _paths
 
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from .bounds.pac_bayes import Certificate, kl_inverse
+    from .bounds.certificate import Certificate
+    from .bounds.pac_bayes import kl_inverse
     from .bounds.single_network import FixedCertificate
     from .network.moments import Activation, gaussian_moments
-    from .network.own_module import stochastic
+    from .network.modules.conversion import stochastic
     from .network.stochastic import StochasticNet
-    from .runs.certifying import certify
-    from .runs.estimator import CertifiedClassifier
-    from .runs.fitting import fit
+    from .fitting.certifying import certify
+    from .fitting.estimator import CertifiedClassifier
+    from .fitting.pipeline import fit
     from .runs.loading import load
     from .runs.run import Run
     from .runs.verification import verify
@@ -27,19 +28,19 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Activation": "network.moments",
-    "Certificate": "bounds.pac_bayes",
-    "CertifiedClassifier": "runs.estimator",
+    "Certificate": "bounds.certificate",
+    "CertifiedClassifier": "fitting.estimator",
     "FixedCertificate": "bounds.single_network",
     "Objective": "training.objectives",
     "Run": "runs.run",
     "StochasticNet": "network.stochastic",
-    "certify": "runs.certifying",
+    "certify": "fitting.certifying",
     "error_probability": "training.multiclass_loss",
-    "fit": "runs.fitting",
+    "fit": "fitting.pipeline",
     "gaussian_moments": "network.moments",
     "kl_inverse": "bounds.pac_bayes",
     "load": "runs.loading",
-    "stochastic": "network.own_module",
+    "stochastic": "network.modules.conversion",
     "verify": "runs.verification",
 }
 
@@ -61,15 +62,13 @@ __all__ = [
     "verify",
 ]
 
-_aliases.install()
+_paths._install()
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    if name in _aliases.MOVED:
-        return import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _paths._old_name(__name__, name)
 
 
 def __dir__() -> list[str]:

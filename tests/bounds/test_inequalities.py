@@ -12,10 +12,11 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import binom
 
 from wide_stoch_pac.base.names import BUILT_IN, resolve
+from wide_stoch_pac.bounds.certificate import Certificate
 from wide_stoch_pac.bounds.chosen import under
 from wide_stoch_pac.bounds.claims import Tally
 from wide_stoch_pac.bounds.inequalities import CATONI_GRID, INEQUALITIES, catoni, ceiling_by, least_possible
-from wide_stoch_pac.bounds.pac_bayes import Certificate, kl_inverse
+from wide_stoch_pac.bounds.pac_bayes import kl_inverse
 from wide_stoch_pac.bounds.per_class import PerClassCertificate
 
 POINTS = [(0.0, 0.0, 8), (0.0, 3.0, 10**6), (0.02, 50.0, 500), (0.3, 4000.0, 60_000), (0.9, 1.0, 100), (1.0, 0.0, 50)]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from scipy.stats import beta, binom
 
+from wide_stoch_pac.bounds.certificate import Certificate
 from wide_stoch_pac.bounds.claims import Tally
-from wide_stoch_pac.bounds.pac_bayes import Certificate
 from wide_stoch_pac.bounds.per_class import PerClassCertificate, misstated
 from wide_stoch_pac.bounds.single_network import FixedCertificate, draw_charge
 

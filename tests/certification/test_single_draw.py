@@ -18,7 +18,7 @@ from wide_stoch_pac.certification.single_draw import draw_faults, draw_winner, r
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.network.model import Elementwise
 from wide_stoch_pac.network.restoring import restore
-from wide_stoch_pac.network.shaped import ShapedNet
+from wide_stoch_pac.network.shaped.net import ShapedNet
 from wide_stoch_pac.network.stochastic import StochasticNet
 from wide_stoch_pac.training.trainer import Trainer
 

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import stats
 
 from wide_stoch_pac import fit, load, verify
-from wide_stoch_pac.certification.blindness import split_rows
+from wide_stoch_pac.certification.leakage import split_rows
 from wide_stoch_pac.certification.splitting import split_examples
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 1, "epochs": 0, "draws": 100}
@@ -75,7 +75,7 @@ def test_split_examples_gives_the_rows_that_fit_takes():
 
 
 def test_verify_refuses_a_split_that_another_hash_seeded(monkeypatch, tmp_path):
-    monkeypatch.setattr("wide_stoch_pac.runs.starting.hash_for_split", lambda x, labels: "chosen by hand")
+    monkeypatch.setattr("wide_stoch_pac.fitting.prior.hash_for_split", lambda x, labels: "chosen by hand")
     fit(X, Y, **QUICK).save(tmp_path)
     assert [check.name for check in verify(tmp_path, X, Y, draws=100).checks if check.passed is False] == [
         "split's hash"

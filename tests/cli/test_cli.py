@@ -24,7 +24,7 @@ def test_help_does_not_import_torch():
         [PROGRAM[0], "-X", "importtime", *PROGRAM[1:], "train", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0 and "--objective" in done.stdout
-    assert "wide_stoch_pac.runs.settings" in done.stderr and "torch" not in done.stderr
+    assert "wide_stoch_pac.fitting.settings" in done.stderr and "torch" not in done.stderr
 
 
 def test_train_states_the_guarantee_and_saves(cli):

@@ -205,7 +205,7 @@ def test_well_known_files_need_only_their_label(cli, make, label, left_out):
 
 
 def test_a_tuning_table_is_charged_whatever_is_left_out(monkeypatch):
-    from wide_stoch_pac.data import known
+    from wide_stoch_pac.data import known_sets as known
 
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 6)), columns=list("abcdef"))
     monkeypatch.setattr(known, "_known", lambda name="": {"made-up": known.table_signatures(frame)})

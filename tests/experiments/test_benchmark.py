@@ -9,7 +9,7 @@ from wide_stoch_pac.data.datasets import Data, load_dataset
 from wide_stoch_pac.experiments import benchmark as timing
 from wide_stoch_pac.experiments import benchmark_jobs
 from wide_stoch_pac.experiments.benchmark import benchmark, benchmark_table
-from wide_stoch_pac.runs import record
+from wide_stoch_pac.saved import record
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"examples": 100, "width": 10, "repeats": 1, "device": "cpu"}

@@ -5,11 +5,11 @@ from dataclasses import fields, replace
 import pytest
 
 from wide_stoch_pac.bounds.family import BODIES, FAMILY_CHARGE, FAMILY_SIZE, HEADS, SEEDS, grid_size, off_grid
-from wide_stoch_pac.data.convolutions import _SECOND_GRID, STROKES, ConvolutionalMap, WaveletMap
-from wide_stoch_pac.data.features import FEATURES
 from wide_stoch_pac.experiments.fixed_rows import tightest_rows
 from wide_stoch_pac.experiments.pretrained import RESNET_BLOCKS, RESNET_SIDE
-from wide_stoch_pac.runs.presets import tightest
+from wide_stoch_pac.features.convolutions import _SECOND_GRID, STROKES, ConvolutionalMap, WaveletMap
+from wide_stoch_pac.features.maps import FEATURES
+from wide_stoch_pac.fitting.presets import tightest
 
 NOT_OF_THE_PRIOR = {"posterior", "networks", "epochs", "rank", "draws", "prior_candidates", "preset"}
 

@@ -9,8 +9,8 @@ import pytest
 from wide_stoch_pac.experiments import rows
 from wide_stoch_pac.experiments.rows import Row, compute_row
 from wide_stoch_pac.experiments.tables import stored
-from wide_stoch_pac.runs import record
-from wide_stoch_pac.runs.settings import Settings
+from wide_stoch_pac.fitting.settings import Settings
+from wide_stoch_pac.saved import record
 
 RESULTS = Path(__file__).parents[2] / "results"
 TRIAL = Row("trial", "toy", {"width": 4, "epochs": 1, "draws": 100}, examples=100)

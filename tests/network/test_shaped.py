@@ -13,8 +13,8 @@ from torch.nn.functional import normalize
 from wide_stoch_pac.certification.samplers import exact_kl, sample_loss
 from wide_stoch_pac.network.provenance import Recipe
 from wide_stoch_pac.network.restoring import prior_agrees, restore
-from wide_stoch_pac.network.shaped import ShapedNet
-from wide_stoch_pac.network.shaped_weights import ShapedWeights, choose_rank, count_bases
+from wide_stoch_pac.network.shaped.net import ShapedNet
+from wide_stoch_pac.network.shaped.weights import ShapedWeights, choose_rank, count_bases
 from wide_stoch_pac.network.stochastic import StochasticNet
 from wide_stoch_pac.network.weights import GaussianWeights
 

@@ -10,7 +10,7 @@ from wide_stoch_pac.bounds.binomial import binomial_limit
 from wide_stoch_pac.bounds.pac_bayes import complexity
 from wide_stoch_pac.certification.samplers import exact_kl, mistakes, sample_certificate, sample_loss
 from wide_stoch_pac.network.restoring import prior_agrees
-from wide_stoch_pac.network.shaped import ShapedNet
+from wide_stoch_pac.network.shaped.net import ShapedNet
 from wide_stoch_pac.network.stochastic import StochasticNet
 from wide_stoch_pac.training.objectives import CrossEntropy, Objective, invkl
 from wide_stoch_pac.training.quasi_newton import value_and_gradient

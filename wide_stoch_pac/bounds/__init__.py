@@ -1,5 +1,1 @@
 """The inequalities, the kinds of certificate and every charge to K and δ, in plain floats. Knows nothing of torch."""
-
-from .._aliases import forwarder
-
-__getattr__ = forwarder(__name__)

@@ -1,1 +1,1 @@
-"""Readers, data sets, containers, encodings and feature maps. Knows nothing of networks."""
+"""Containers, canonical forms, hashes and named data sets. Knows nothing of networks."""

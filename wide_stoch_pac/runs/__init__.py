@@ -1,1 +1,1 @@
-"""`fit`, `certify`, `Run`, the saved record, `verify` and the estimator. Prints nothing."""
+"""`Run`, `load` and `verify`."""

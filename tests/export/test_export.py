@@ -1,0 +1,308 @@
+"""An exported file answers as the library does, needs no torch, and is written only if that has been checked."""
+
+import json
+import subprocess
+import sys
+import unicodedata
+
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+from wide_stoch_pac import fit, load
+from wide_stoch_pac.base.names import BUILT_IN
+from wide_stoch_pac.export import classifier as onnx_classifier
+from wide_stoch_pac.export import columns as onnx_columns
+from wide_stoch_pac.export.graph import Graph
+from wide_stoch_pac.export.inputs import TableInputs
+from wide_stoch_pac.network.activations import by_quadrature
+from wide_stoch_pac.tables.encoding import TableEncoder
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*rows are duplicates")
+SMALL = {"predictor": "fixed", "width": 16, "epochs": 2, "networks": 2, "features": "none", "device": "cpu"}
+
+
+def session(source):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(source, options)
+
+
+def exported(run, tmp_path, **options):
+    run.export(tmp_path / "model.onnx", **options)
+    return session(tmp_path / "model.onnx")
+
+
+def assert_same_labels(run, tmp_path, x):
+    labels, expected = exported(run, tmp_path).run(["label"], {"x": x})[0], np.asarray(run.predict(x))
+    assert labels.tolist() == expected.tolist() and len(set(labels)) > 1
+    return labels
+
+
+def points(rows=150, dtype=np.float32):
+    y = np.arange(rows) % 3
+    return (np.random.RandomState(0).normal(size=(rows, 5)) + 3 * np.eye(5)[y]).astype(dtype), y
+
+
+def pictures(*shape, rows=60):
+    """Bytes, with a bright bar that lies or stands."""
+    x, y = np.random.RandomState(0).randint(60, size=(rows, *shape)), np.arange(rows) % 2
+    x[y == 0, 4:7] += 190
+    x[y == 1, :, 4:7] += 190
+    return x.astype(np.uint8), y
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.RandomState(0)
+    kind = rng.choice(["fern", "猫", "=1+1"], 300)
+    height = np.select([kind == "fern", kind == "猫"], [40, 5], 20) + rng.normal(0, 4, 300)
+    height[rng.rand(300) < 0.05] = np.nan
+    soil = np.where(kind == "猫", "tourbé", rng.choice(["loam", "clay", ""], 300))
+    columns = {"height (cm)": height, "soil": soil, "label": 1.7e9 + rng.rand(300), "_1": rng.rand(300)}
+    return pd.DataFrame(columns), kind
+
+
+@pytest.fixture(scope="module")
+def table_run(table):
+    return fit(*table, predictor="fixed", prior="learnt", per_class=True, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def array_run():
+    return fit(*points(), **SMALL)
+
+
+WITHOUT_TORCH = """
+import json, sys
+sys.modules.update(torch=None, wide_stoch_pac=None, pandas=None, onnx=None)
+import numpy as np, onnxruntime
+session, table = onnxruntime.InferenceSession(sys.argv[1]), json.load(sys.stdin)
+feed = {i.name: np.array(table[i.name], float if "double" in i.type else object) for i in session.get_inputs()}
+print(json.dumps([[part.tolist() for part in session.run(None, feed)], session.get_modelmeta().custom_metadata_map]))
+"""
+
+
+def test_a_saved_table_run_answers_without_torch_and_carries_its_certificate(table, table_run, tmp_path):
+    frame, file = table[0], tmp_path / "model.onnx"
+    table_run.save(tmp_path / "run")
+    result = load(tmp_path / "run").export(file, x=frame)
+    assert result.inputs == tuple(frame.columns) and result.outputs == ("label_", "probabilities", "scores")
+    assert result.rows_checked > len(frame) and 0 < result.margin_used < 1
+    onnx.checker.check_model(file, full_check=True)
+    command, cells = [sys.executable, "-c", WITHOUT_TORCH, file], json.dumps(frame.to_dict("list"))
+    (labels, probabilities, _), metadata = json.loads(subprocess.check_output(command, input=cells.encode()))
+    assert labels == list(table_run.predict(frame)) and len(set(labels)) == 3
+    np.testing.assert_allclose(probabilities, table_run.predict_proba(frame), atol=1e-4)
+    saved, carried = json.loads((tmp_path / "run/certificate.json").read_bytes()), json.loads(metadata["certificate"])
+    assert carried == {name: saved[name] for name in carried} and {"bound", "class_bounds"} <= set(carried)
+    assert metadata["guarantee"] == table_run.certificate.sentence()
+
+
+def encoded(encoder, frame):
+    inputs = TableInputs(tuple(onnx_columns.columns_of(encoder)))
+    graph = Graph(inputs.signature)
+    graph.output("features", inputs.numbers(graph), np.float32, encoder.width)
+    return session(graph.model().SerializeToString()).run(None, inputs.feed(frame))[0]
+
+
+WORDS = ["red", "Red", "a.c", "(x|y)*", "[", "\\d", "two words", "a\nb", "é", "한", "猫", "😀", "nan", "007", "1e999"]
+NUMBERS = ["0", "1", "10", "-2.5", "1e-07", "1e+22", "0.1", "9007199254740992", "1e+300"]
+
+
+def test_text_is_read_as_the_encoder_reads_it():
+    encoder = TableEncoder.fit(pd.DataFrame({"c": [*WORDS, *NUMBERS, None]}))
+    spaces = ["", " ", "\t\r\n", "\x1f", "\x85", "\xa0", "\u2003", "\u3000", "\u200b"]
+    cells = [f"{space}{cell}{space}" for space in spaces for cell in ["", *WORDS, *NUMBERS, "tRUE", "FALSE"]]
+    cells += [change(word) for word in WORDS for change in (str.upper, lambda w: unicodedata.normalize("NFD", w))]
+    cells += ["abc", "x", "7", "falſe"]
+    cells += ["9" * 400, "inf", "0x1", "1_0", "１", "9007199254740993", "0.10000000000000001"]
+    rng = np.random.RandomState(0)
+    cells += ["".join(rng.choice([*"0011.e+- 25"], rng.randint(1, 5))) for _ in range(5000)]
+    frame = pd.DataFrame({"c": cells})
+    expected = encoder(frame)
+    assert expected.any(0).all() and not expected.any(1).all()
+    assert [cells[row] for row in np.flatnonzero((encoded(encoder, frame) != expected).any(1))] == []
+
+
+def test_columns_of_every_dtype_are_encoded_to_the_last_bit():
+    rng = np.random.RandomState(0)
+    frame = pd.DataFrame(
+        {
+            "": rng.normal(size=200) ** 3,
+            0: pd.array(np.where(rng.rand(200) < 0.1, None, rng.randint(50, size=200)), "Int64"),
+            "flag": rng.rand(200) < 0.5,
+            "bin": pd.cut(rng.rand(200), 3),
+            "code": pd.Categorical(rng.choice([1, 2, 30], 200)),
+            "mixed": [[1.5, "a", None, True][i % 4] for i in range(200)],
+            "day": pd.Categorical(pd.to_datetime(rng.randint(3, size=200), unit="D")),
+        }
+    )
+    encoder = TableEncoder.fit(frame[:100], ramps=True)
+    assert not encoder.fits_format_1 and (encoded(encoder, frame) == encoder(frame)).all()
+
+
+def test_text_beyond_the_stated_limits_stops_the_export(tmp_path):
+    frame, y = pd.DataFrame({"unit": ["Å", "m"] * 50}), [0, 1] * 50
+    run = fit(frame, y, predictor="fixed", prior="learnt", device="cpu")
+    with pytest.raises(ValueError, match="row 1 of your examples"):
+        run.export(tmp_path / "model.onnx", x=pd.DataFrame({"unit": ["m", "\u212b"]}))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("activation", BUILT_IN["activation"])
+def test_every_activation(tmp_path, activation):
+    x, y = points()
+    assert_same_labels(fit(x, y, **SMALL | {"activation": activation, "bias": True}), tmp_path, x)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"width": (8, 6)},
+        {"prior": "learnt", "prior_epochs": 2},
+        {"posterior": "shaped", "hidden": "none"},
+        {"posterior": "shaped", "hidden": "frozen", "direct": 0.5},
+        {"activation": by_quadrature(nn.functional.softplus)},
+    ],
+)
+def test_every_kind_of_network(tmp_path, options):
+    x, y = points()
+    assert_same_labels(fit(x, y, **SMALL | options), tmp_path, x)
+
+
+@pytest.mark.parametrize("classes", [(False, True), (-5, 2**40), (1.0, 3.0), ("1", "<b>猫</b>")])
+def test_labels_keep_their_type(tmp_path, classes):
+    x, y = points()
+    labels = assert_same_labels(fit(x, [classes[i % 2] for i in y], **SMALL), tmp_path, x)
+    assert {type(label) for label in labels.tolist()} == {type(classes[0])}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pictures(12, 12),
+        lambda: pictures(12, 10, 3),
+        lambda: (pictures(12, 12)[0] / 255, pictures(12, 12)[1]),
+        lambda: (pictures(12, 12)[0] > 99, pictures(12, 12)[1]),
+        lambda: (1.7e9 + points(dtype=np.float64)[0], points()[1]),
+        lambda: (1.7e9 + points(dtype=np.float64)[0][:, None], points()[1]),
+        lambda: (1_700_000_000 + points(dtype=np.int64)[0], points()[1]),
+    ],
+    ids=[
+        "bytes",
+        "channels last",
+        "float64 pictures",
+        "bits",
+        "timestamps",
+        "timestamps in a grid",
+        "whole timestamps",
+    ],
+)
+def test_an_array_goes_in_as_it_was_trained_on(tmp_path, make):
+    x, y = make()
+    run = fit(x, y, **SMALL, prior="learnt", prior_epochs=3)
+    assert_same_labels(run, tmp_path, x)
+    assert run.export(tmp_path / "model.onnx", x=x).rows_checked > len(x)
+
+
+def test_a_feature_map_is_inside_with_the_runs_seed(tmp_path):
+    """Tracing is slow, so the other maps are tried in the full run of the notebook that builds the graph."""
+    x, y = pictures(16, 16)
+    assert_same_labels(
+        fit(x, y, **SMALL | {"features": "random-convolutions", "seed": 1}, prior="learnt", prior_epochs=10),
+        tmp_path,
+        x,
+    )
+    assert b"wide_stoch_pac/data" not in (tmp_path / "model.onnx").read_bytes()  # no stack trace names a local file
+
+
+def test_a_custom_module_is_exported_in_eval_mode_and_left_as_it_was(tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout())
+    x, y = points()
+    assert_same_labels(fit(x, y, **SMALL | {"features": module}), tmp_path, x)
+    assert module.training and module[1].num_batches_tracked == 0
+
+
+def test_a_feature_map_that_torch_cannot_trace_is_refused(tmp_path):
+    run = fit(*points(), **SMALL | {"features": lambda x: np.tanh(x.numpy())})
+    with pytest.raises(ValueError, match="cannot export the feature map"):
+        run.export(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_with_errors_the_size_of_half_precision_is_not_written(array_run, tmp_path, monkeypatch):
+    file, features = tmp_path / "model.onnx", onnx_classifier._features
+    array_run.export(file)
+    earlier = file.read_bytes()
+
+    def rounded(graph, *rest):
+        return graph.op("Mul", features(graph, *rest), graph.constant(1 + 2**-10, np.float32))
+
+    monkeypatch.setattr(onnx_classifier, "_features", rounded)
+    with pytest.raises(ValueError, match="more than the certificate allows for rounding"):
+        array_run.export(file)
+    assert file.read_bytes() == earlier and list(tmp_path.iterdir()) == [file]
+
+
+def test_the_graph_refuses_what_predict_refuses(table, table_run, array_run, tmp_path):
+    frame, (bars, y) = table[0][:2], pictures(12, 12)
+    cases = [
+        (table_run, frame.assign(_1=np.inf), "column '_1' holds an infinite"),
+        (
+            fit(table[0][["_1"]], table[1], **SMALL, prior="normal"),
+            pd.DataFrame({"_1": [np.nan]}),
+            "column '_1' holds a gap",
+        ),
+        (array_run, np.full((1, 5), np.nan, np.float32), "x holds NaN"),
+        (fit(bars / 255, y, **SMALL), bars / 1, "must run from 0 to 1,"),
+        (fit(bars / 1, y, **SMALL), bars / 255, "must run from 0 to 255,"),
+    ]
+    for run, x, message in cases:
+        with pytest.raises(ValueError):
+            run.predict(x)
+        feed = {name: x[name].to_numpy() for name in x} if isinstance(x, pd.DataFrame) else {"x": x}
+        model = exported(run, tmp_path)
+        with pytest.raises(Exception, match=message):
+            model.run(None, feed)
+
+
+@pytest.mark.parametrize("content", [b"", b"my notes", onnx.ModelProto(producer_name="other").SerializeToString()])
+def test_only_an_earlier_export_is_replaced(array_run, tmp_path, content):
+    (file := tmp_path / "model.onnx").write_bytes(content)
+    for taken in (file, tmp_path):
+        with pytest.raises(FileExistsError, match="not an earlier export"):
+            array_run.export(taken)
+    assert file.read_bytes() == content
+
+
+def test_the_callers_torch_settings_change_no_byte(array_run, tmp_path):
+    array_run.export(tmp_path / "plain.onnx")
+    with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
+        array_run.export(tmp_path / "other.onnx")
+    assert (tmp_path / "plain.onnx").read_bytes() == (tmp_path / "other.onnx").read_bytes()
+
+
+def test_the_command_exports_and_says_in_one_line_why_it_cannot(cli, array_run, monkeypatch):
+    array_run.save("fixed")
+    fit(*points(), width=8, epochs=1, draws=200).save("randomised")
+    status, out, err = cli("export", "fixed", "model.onnx")
+    assert status == 0 and "model.onnx" in out + err and onnx.load("model.onnx").graph.output[0].name == "label"
+    status, _, err = cli("export", "randomised", "other.onnx")
+    assert status == 2 and "--predictor fixed" in err and err.count("\n") == 1
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, _, err = cli("export", "fixed", "other.onnx")
+    assert status == 2 and "[onnx]" in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(("file", "cause"), [("plants.csv", "not an earlier export"), ("plants.csv/a", "cannot write")])
+def test_train_refuses_a_bad_destination_before_it_trains(cli, plants, file, cause):
+    plants.to_csv("plants.csv", index=False)
+    status, _, err = cli("train", "plants.csv", "--predictor", "fixed", "--export", file)
+    assert status == 2 and cause in err and "Training" not in err

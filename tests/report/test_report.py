@@ -1,0 +1,205 @@
+"""The HTML report: what it says, that the user's text stays text, and where it may be written."""
+
+import base64
+import html
+import json
+import shlex
+import shutil
+import subprocess
+from dataclasses import replace
+from decimal import Decimal
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from scipy.stats import beta
+
+from wide_stoch_pac import fit, load
+from wide_stoch_pac.bounds.claims import Tally, round_up
+from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.report.page import render_report
+from wide_stoch_pac.report.summary import assumptions, cautions
+
+FORMAT_1 = Path(__file__).parents[1] / "format_1"
+SMALL = {"width": 12, "epochs": 3}
+X, Y = toy_clusters(300)
+
+
+class Page(HTMLParser):
+    """A page's elements, its text, and its tables as rows of cells."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.elements, self.tables, self.raw, self.cell = [], [], "", None
+        self.feed(source)
+        self.text = " ".join(self.raw.split())
+        self.command = html.unescape(source.split("<pre>")[1].split("</pre>")[0])
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+        if tag == "table":
+            self.tables.append([])
+        elif tag == "tr":
+            self.tables[-1].append([])
+        elif tag in ("td", "th") and "aria-hidden" not in dict(attributes):
+            self.cell = ""
+
+    def handle_endtag(self, tag):
+        if tag in ("td", "th") and self.cell is not None:
+            self.tables[-1][-1].append(" ".join(self.cell.split()))
+            self.cell = None
+
+    def handle_data(self, data):
+        self.raw += data
+        if self.cell is not None:
+            self.cell += data
+
+    def table(self, *heading):
+        return next(rows[1:] for rows in self.tables if tuple(rows[0][: len(heading)]) == heading)
+
+
+def share(text):
+    return float(Decimal(text.removeprefix("about ").strip("+%")) / 100)
+
+
+@pytest.fixture(scope="module")
+def screening():
+    labels = np.where(Y == 0, "ill", "well")
+    return fit(X, labels, predictor="fixed", prior="normal", per_class=True, width=30, epochs=20)
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("prior", ["normal", "learnt"])
+@pytest.mark.parametrize("predictor", [{"predictor": "fixed"}, {"draws": 2000}])
+def test_every_kind_of_run_states_its_own_figures(predictor, prior, per_class):
+    run = fit(X, Y, prior=prior, per_class=per_class, prior_candidates=3, **predictor, **SMALL)
+    page, claim = Page(render_report(run.record)), run.certificate
+    for sentence in (claim.sentence(), *cautions(run.record), *assumptions(run.record)):
+        assert " ".join(sentence.split()) in page.text
+
+    first, *steps, total = page.table("Cause")
+    assert share(total[2]) == float(round_up(claim.bound))
+    assert share(first[2]) == pytest.approx(run.facts.tally.rate, abs=5.1e-5)
+    assert share(first[2]) + sum(share(step[1]) for step in steps) == pytest.approx(claim.bound, abs=4e-4)
+
+    lines, certified = page.table("True class", "Examples"), np.delete(Y, run.prior_rows if prior == "learnt" else [])
+    assert [int(line[1]) for line in lines] == np.bincount(certified).tolist()
+    if per_class:
+        assert [share(line[3]) for line in lines] == [float(round_up(bound)) for bound in claim.class_bounds.values()]
+    assert ("measurements, not guarantees" in page.text) != per_class
+
+
+def test_two_classes_get_floors_a_confusion_matrix_and_a_forecast(screening):
+    page, claim, said = Page(render_report(screening.record)), screening.certificate, screening.predict(X)
+    for label, name in (("ill", "sensitivity"), ("well", "specificity")):
+        floor = 100 - 100 * Decimal(round_up(claim.class_bounds[label]))
+        assert f"{floor:.2f}% of " in page.text.split(f"“{label}” (the {name})")[0][-35:]
+    counts = [[str(((said == answer) & rows).sum()) for answer in ("ill", "well")] for rows in (Y == 0, Y != 0)]
+    assert page.table("True class", "ill", "well") == [["ill", *counts[0]], ["well", *counts[1]]]
+
+    k, m = 4 * claim.errors, 4 * claim.m
+    assert "This is an estimate" in page.text
+    assert share(page.table("Examples")[1][1]) == pytest.approx(
+        beta.isf(np.exp(claim.log_level), k + 1, m - k), abs=6e-4
+    )
+
+
+def test_the_page_is_self_contained_and_repeatable(screening):
+    source = render_report(screening.record, screening.history)
+    assert source == render_report(screening.record, screening.history) and "url(" not in source
+    pictures = [attributes for _, attributes in Page(source).elements if "src" in attributes or "href" in attributes]
+    assert len(pictures) == 2
+    for picture in pictures:
+        content = base64.b64decode(picture["src"].removeprefix("data:image/svg+xml;base64,"), validate=True)
+        assert ElementTree.fromstring(content).tag.endswith("svg") and picture["alt"]
+
+
+def test_the_users_text_stays_text(plants, cli):
+    odd = {"fern": "<script>alert(1)</script>", "moss": "$\\frac{$ {{ 7 * 7 }} &amp; 苔", "=1+1": '"><img src=x>\u202e'}
+    columns = {"height": "</title><iframe>", "kind": "<u>kind</u>"}
+    plants.replace({"kind": odd}).rename(columns=columns).to_csv("plants.csv", index=False)
+    options = ("--predictor", "fixed", "--per-class", "--width", 12, "--epochs", 2)
+    assert cli("train", "plants.csv", *options, "--report", "page.html")[0] == 0
+    page = Page(Path("page.html").read_text(encoding="utf-8"))
+    assert not {tag for tag, _ in page.elements} & {"script", "iframe", "u"}
+    assert [tag for tag, _ in page.elements].count("img") == 3 and "\u202e" not in page.raw
+    assert all(text.replace("\u202e", "\\u202e") in page.text for text in (*odd.values(), *columns.values()))
+
+
+@pytest.mark.skipif(shutil.which("sh") is None, reason="needs a POSIX shell")
+@pytest.mark.parametrize("name", ["my run", "a'b\"c", "$(echo no); `echo no` <i>", "-x", "*"])
+def test_a_shell_reads_the_command_as_it_was_meant(screening, name):
+    command = Page(render_report(screening.record, folder=name, data=name, flags=["--sep=;"])).command
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {command}"], text=True).splitlines()
+    path = f"./{name}" if name == "-x" else name
+    assert words == ["wide-stoch-pac", "verify", path, "--data", path, "--sep=;"]
+
+
+def test_the_command_on_the_page_verifies_the_run(plants, cli):
+    plants.to_csv("my plants.txt", index=False, sep="|", encoding="utf-16")
+    options = ("--predictor", "fixed", "--width", 12, "--epochs", 2, "--sep", "|", "--encoding", "utf-16")
+    assert cli("train", "my plants.txt", *options, "--out", "my run", "--report", "page.html")[0] == 0
+    status, out, _ = cli(*shlex.split(Page(Path("page.html").read_text(encoding="utf-8")).command)[1:])
+    assert status == 0 and "Verified" in out
+
+
+def test_a_thousand_classes_put_the_worst_first_and_list_them_all(screening):
+    q, record = 1000, screening.record
+    tally = Tally(tuple(30 if i == 700 else i % 3 for i in range(q)), (50,) * 999 + (0,))
+    cells = [(i, i, 50 - k) for i, k in enumerate(tally.mistakes[:999]) if i != 700]
+    cells += [(i, i + 1, k) for i, k in enumerate(tally.mistakes) if k and i != 700]
+    cells += [(700, 700, 20), (700, 5, 29), (700, 6, 1)]
+    classes = tuple(f"kind {i}" for i in range(q))
+    record = replace(
+        record,
+        certificate=replace(record.certificate, tally=tally, classes=classes, log_ratio=0.0),
+        facts=replace(record.facts, tally=tally, confusion=tuple(cells)),
+        architecture=replace(record.architecture, sizes=(4, 30, q)),
+        classes=classes,
+    )
+    worst, everyone = (rows[1:] for rows in Page(render_report(record)).tables if rows[0][0] == "True class")
+    assert (len(worst), len(everyone)) == (12, q) and worst[0] == ["kind 999", "0", "–", "100.00%"]
+    assert worst[1][:3] == ["kind 700 most often taken for kind 5", "50", "60.00%"]
+
+
+@pytest.mark.parametrize("name", ["run", "mirrored"])
+def test_a_run_of_the_first_release_has_a_report(cli, name):
+    assert cli("report", FORMAT_1 / name, "page.html")[0] == 0
+    page = Page(Path("page.html").read_text(encoding="utf-8"))
+    assert "without counts for each class" in page.text
+    assert share(page.table("Cause")[-1][2]) == float(round_up(load(FORMAT_1 / name).certificate.bound))
+
+
+def test_a_run_with_a_custom_function_has_a_report(cli):
+    fit(X, Y, features=lambda rows: rows * 2, draws=500, **SMALL).save("run")
+    assert cli("report", "run", "page.html")[0] == 0
+    assert "pass it again" in Page(Path("page.html").read_text(encoding="utf-8")).text
+
+
+@pytest.mark.parametrize("edit", [{"bound": 0.001}, {"log_ratio": 0.0}, {"confusion": [[0, 0, 300]]}])
+def test_an_edited_run_gets_no_report(screening, cli, edit):
+    screening.save("run")
+    Path("run/certificate.json").write_text(json.dumps(screening.to_json() | edit))
+    status, _, error = cli("report", "run", "page.html")
+    assert status == 2 and "damaged" in error and not Path("page.html").exists()
+
+
+def test_only_an_earlier_report_is_replaced(screening, tmp_path):
+    page, notes = tmp_path / "new folder" / "page.html", tmp_path / "notes.html"
+    screening.report(page)
+    load(FORMAT_1 / "run").report(page)
+    assert "randomised classifier" in Page(page.read_text(encoding="utf-8")).text
+    notes.write_text("<!DOCTYPE html><p>mine")
+    for path, error in ((notes, FileExistsError), (tmp_path, IsADirectoryError)):
+        with pytest.raises(error):
+            screening.report(path)
+    assert notes.read_text() == "<!DOCTYPE html><p>mine"
+
+
+@pytest.mark.parametrize("flags", [["data.csv"], ["data.csv/page.html"], ["."], ["run", "--out", "run"]])
+def test_train_refuses_a_bad_destination_before_training(cli, flags):
+    Path("data.csv").write_text("a,b\n")
+    status, _, error = cli("train", "toy", "--report", *flags)
+    assert status == 2 and error.startswith("error:") and Path("data.csv").read_text() == "a,b\n"

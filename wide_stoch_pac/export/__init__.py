@@ -1,0 +1,1 @@
+"""A certified network as one ONNX file."""

@@ -1,0 +1,1 @@
+"""Feature maps that have seen none of the data."""

@@ -1,0 +1,1 @@
+"""`fit`, `certify`, the plan, the search, checkpoints and the estimator. Prints nothing."""

@@ -1,0 +1,1 @@
+"""Gaussian weights for a module of the user's own."""

@@ -1,0 +1,1 @@
+"""An output layer with a fitted covariance."""

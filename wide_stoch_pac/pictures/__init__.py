@@ -1,0 +1,1 @@
+"""Pictures: their folders, their files and their size."""

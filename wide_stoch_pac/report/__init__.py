@@ -1,0 +1,1 @@
+"""A run in words and in plots: the summary, the page and the figures."""

@@ -1,0 +1,1 @@
+"""The record of a run, its formats and its files."""
