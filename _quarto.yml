@@ -8,6 +8,7 @@ format:
   html:
     theme: default
     css: styles.css
+    include-after-body: scrolling.html
     html-math-method: mathml
     toc: true
     toc-depth: 2

@@ -27,6 +27,7 @@ setup(
         package: ["py.typed"],
         f"{package}.mnist": ["*.gz", "MD5SUMS", "NOTICE.md"],
         f"{package}._released": ["*.toml"],
+        f"{package}.report": ["*.jinja", "*.css"],
         f"{package}.data": ["*.npz"],
     },
     install_requires=settings["requirements"].split(),

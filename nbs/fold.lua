@@ -18,3 +18,16 @@ function Blocks(blocks)
   end
   return blocks
 end
+
+-- Quarto's collapsed callout cannot take the keyboard's focus, and the browser's own disclosure can.
+function Callout(callout)
+  if callout.collapse == true or callout.collapse == "true" then
+    local open = '<details class="folded-callout folded-' .. callout.type .. '"><summary>'
+    local blocks = pandoc.Blocks({ pandoc.RawBlock("html", open) })
+    blocks:insert(pandoc.Plain(quarto.utils.as_inlines(callout.title)))
+    blocks:insert(pandoc.RawBlock("html", "</summary>"))
+    blocks:extend(quarto.utils.as_blocks(callout.content))
+    blocks:insert(pandoc.RawBlock("html", "</details>"))
+    return blocks
+  end
+end

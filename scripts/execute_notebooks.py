@@ -9,6 +9,7 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from nbdev.clean import nbdev_clean
 
 
 def tidy(notebook: nbformat.NotebookNode) -> None:
@@ -34,6 +35,7 @@ def execute(path: Path) -> None:
     NotebookClient(notebook, timeout=None, record_timing=False, coalesce_streams=True, resources=resources).execute()
     tidy(notebook)
     nbformat.write(notebook, path)
+    nbdev_clean.__wrapped__(str(path))
 
 
 if __name__ == "__main__":

@@ -13,18 +13,37 @@ from wide_stoch_pac.base.names import BUILT_IN, resolve
 from wide_stoch_pac.training.trainer import Schedule
 
 PACKAGE = Path(wide_stoch_pac.__file__).parent
-BELOW = {
-    "base": set(),
-    "bounds": {"base"},
-    "network": {"base", "bounds"},
-    "data": {"base"},
-    "training": {"base", "bounds", "network", "data"},
-    "certification": {"base", "bounds", "network", "data"},
-    "runs": {"base", "bounds", "network", "data", "training", "certification"},
-    "experiments": {"base", "bounds", "network", "data", "training", "certification", "runs"},
-    "cli": {"base", "bounds", "network", "data", "training", "certification", "runs", "experiments"},
+# Each folder, and the folders that it stands on directly. It may import those, and whatever they may.
+ABOVE = {
+    "base": [],
+    "bounds": ["base"],
+    "features": ["base"],
+    "tables": ["base"],
+    "pictures": ["features"],
+    "data": ["tables", "pictures"],
+    "network": ["bounds"],
+    "training": ["network", "data"],
+    "certification": ["network", "data"],
+    "saved": ["training", "certification"],
+    "report": ["saved"],
+    "export": ["saved"],
+    "runs": ["report", "export"],
+    "fitting": ["runs"],
+    "experiments": ["fitting"],
+    "cli": ["experiments"],
+    "_released": ["cli"],
 }
-FILES = {f"{file.parent.name}.{file.stem}": file for file in PACKAGE.glob("*/*.py") if file.stem != "__init__"}
+# The modules that open what an earlier release saved.
+LOADERS = set()
+FILES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts): file
+    for file in PACKAGE.glob("*/**/*.py")
+    if file.stem != "__init__"
+}
+
+
+def within_reach(folder):
+    return {folder}.union(*map(within_reach, ABOVE[folder]))
 
 
 def imports(module):
@@ -34,7 +53,7 @@ def imports(module):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            source = resolve_name("." * node.level + (node.module or ""), f"wide_stoch_pac.{module.split('.')[0]}")
+            source = resolve_name("." * node.level + (node.module or ""), f"wide_stoch_pac.{module.rpartition('.')[0]}")
             is_module = source.removeprefix("wide_stoch_pac.") in FILES
             found |= {source} if is_module else {f"{source}.{alias.name}" for alias in node.names}
     ours = {name.removeprefix("wide_stoch_pac.") for name in found if name.startswith("wide_stoch_pac.")}
@@ -42,14 +61,14 @@ def imports(module):
 
 
 def test_every_module_is_in_a_layer():
-    assert {module.split(".")[0] for module in FILES} == set(BELOW)
-    assert {file.stem for file in PACKAGE.glob("*.py")} == {"__init__", "_aliases", "_modidx"}
+    assert {module.split(".")[0] for module in FILES} == set(ABOVE)
+    assert {file.stem for file in PACKAGE.glob("*.py")} == {"__init__", "_modidx"}
 
 
 @pytest.mark.parametrize("module", FILES)
 def test_imports_point_down_and_use_no_old_path(module):
-    layer = module.split(".")[0]
-    assert imports(module) <= {name for name in FILES if name.split(".")[0] in {layer, *BELOW[layer]}}
+    folders = within_reach(module.split(".")[0]) | ({"_released"} if module in LOADERS else set())
+    assert imports(module) <= {name for name in FILES if name.split(".")[0] in folders}
 
 
 def test_no_import_is_part_of_a_cycle():
@@ -57,10 +76,9 @@ def test_no_import_is_part_of_a_cycle():
     assert sorted(order) == sorted(FILES)
 
 
-def test_only_the_table_of_names_imports_by_string():
-    assert [name for name, file in FILES.items() if "import_module" in file.read_text(encoding="utf-8")] == [
-        "base.names"
-    ]
+def test_only_the_tables_of_names_import_by_string():
+    found = {name for name, file in FILES.items() if "import_module" in file.read_text(encoding="utf-8")}
+    assert found == {"base.names", "_released.paths"}
 
 
 @pytest.mark.parametrize(
@@ -68,10 +86,10 @@ def test_only_the_table_of_names_imports_by_string():
     [
         ("activation", "network", lambda thing: isinstance(thing, Activation)),
         ("prior", "network", callable),
-        ("features", "data", callable),
+        ("features", "features", callable),
         ("objective", "training", lambda thing: isinstance(thing, Objective)),
         ("schedule", "training", lambda thing: isinstance(thing, Schedule)),
-        ("preset", "runs", callable),
+        ("preset", "fitting", callable),
     ],
 )
 def test_a_registry_holds_its_own_type_from_its_own_layer(kind, layer, fits):

@@ -45,6 +45,15 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
     assert [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)] == [], "run `make export`"
 
 
+def test_nbdev_clean_changes_no_notebook(tmp_path):
+    book = copy_of(["nbs", "settings.ini"], tmp_path) / "nbs"
+    clean = "from nbdev.clean import nbdev_clean; nbdev_clean.__wrapped__()"
+    subprocess.run([sys.executable, "-c", clean], cwd=tmp_path, check=True)
+    notebooks = [path.relative_to(tmp_path) for path in book.rglob("*.ipynb")]
+    changed = [str(path) for path in notebooks if (tmp_path / path).read_bytes() != (ROOT / path).read_bytes()]
+    assert notebooks and changed == [], "run `nbdev_clean`"
+
+
 def test_the_sidebar_lists_every_notebook_and_links_resolve():
     notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     patterns = re.findall(r"[\w/*]+\.ipynb", (ROOT / "_quarto.yml").read_text(encoding="utf-8"))

@@ -118,7 +118,7 @@ function mount(id, description, sliders, draw) {
   const controls = sliders.map(
     ({ label, values, start }, k) =>
       `<div class="slider"><label for="${id}-${k}">${label}</label><span aria-hidden="true"></span>` +
-      `<input id="${id}-${k}" type="range" min="0" max="${values.length - 1}" value="${values.indexOf(start)}"></div>`,
+      `<input id="${id}-${k}" type="range" autocomplete="off" min="0" max="${values.length - 1}" value="${values.indexOf(start)}"></div>`,
   );
   root.innerHTML = `<svg viewBox="0 0 360 224" role="img" aria-label="${description}"></svg>
     ${controls.join("")}<p role="status"></p>`;

@@ -16,7 +16,9 @@ RESULTS = Path(__file__).parents[2] / "results"
 TRIAL = Row("trial", "toy", {"width": 4, "epochs": 1, "draws": 100}, examples=100)
 
 
-@pytest.mark.parametrize("target", ["table1", "table2", "scales", "widths", "records", "ablation", "tightest"])
+@pytest.mark.parametrize(
+    "target", ["table1", "table2", "scales", "widths", "records", "ablation", "tightest", "models"]
+)
 def test_every_stored_row_is_found_and_none_is_left_over(target):
     kept = [json.loads(file.read_bytes()) for file in (RESULTS / target).glob("*.json")]
     assert {row["name"] for row in kept} == {row["name"] for row in stored(target, RESULTS, device="cpu")}

@@ -51,9 +51,9 @@ def _report_to_update(file: Path, machine: Mapping[str, object], sizes: Mapping[
             raise ValueError(f"{file} was measured {origin} ({'; '.join(changes)}); write to another file")
     return report
 
-
+# %% ../../nbs/4_library/experiments/benchmark.ipynb #db5ab4ef
 def _updated(report: Mapping[str, Any], timed: Mapping[str, Any], only: Collection[str]) -> dict[str, Any]:
-    """A yardstick that was not asked for keeps its old time while a job that was not timed is compared with it."""
+    """A reference job that was not asked for keeps its old time while a job that was not timed is compared with it."""
     in_use = {job.get("against") for name, job in report["results"].items() if name not in timed}
     fresh = {name: job for name, job in timed.items() if name not in in_use or name.startswith(tuple(only))}
     stamp = {} if report.get("versions") == versions() else {"versions": versions()}
@@ -100,7 +100,7 @@ def _measure(jobs: Sequence[Job], load: Workload, rounds: int, announce: Callabl
         results[job.name] = measured | context | facts[job.name]
     return results
 
-
+# %% ../../nbs/4_library/experiments/benchmark.ipynb #b22daf1c
 def benchmark(
     *,
     repeats: int = 3,

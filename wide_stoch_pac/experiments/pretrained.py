@@ -34,7 +34,7 @@ def _fused(parent: nn.Module, convolution: str, norm: str) -> nn.Module:
     assert isinstance(pair[0], nn.Conv2d) and isinstance(pair[1], nn.BatchNorm2d)
     return fuse_conv_bn_eval(pair[0], pair[1])
 
-
+# %% ../../nbs/4_library/experiments/pretrained.ipynb #d08ceb5c
 class ResNetBlocks(nn.Module):
     """The mean over positions of some of a ResNet-18's blocks, each standardised, for images (b, 3, H, W) in [0, 1]."""
 

@@ -46,7 +46,7 @@ _ALWAYS_IN_KEY = frozenset(
     device""".split()  # noqa: SIM905
 )
 
-
+# %% ../../nbs/4_library/experiments/rows.ipynb #aaba8dae
 @dataclass(frozen=True)
 class Row:
     """A row to compute: `fit(**options)` on a built-in data set, or on its first `examples` examples.
@@ -92,7 +92,7 @@ class Row:
         digest = hashlib.sha256(json.dumps(self.key(), sort_keys=True).encode()).hexdigest()[:10]
         return folder / f"{re.sub('[^a-z0-9]+', '-', self.name.lower()).strip('-')}-{digest}.json"
 
-
+# %% ../../nbs/4_library/experiments/rows.ipynb #2ac86c4a
 def hardware(device: torch.device) -> dict[str, Any]:
     """The processor, the threads in use and the precision of training's products."""
     name = platform.processor() or platform.machine()
@@ -132,7 +132,7 @@ def context_of(run: Run) -> dict[str, Any]:
     settings = dict(run.facts.settings)
     return {"history": curves, "settings": settings, "versions": versions(), "hardware": hardware(run.net.device)}
 
-
+# %% ../../nbs/4_library/experiments/rows.ipynb #fa35b1db
 def _measure(row: Row, data: Data, file: Path, callback: Callable[[Epoch], object] | None) -> dict[str, Any]:
     (x, y, x_test, y_test), seed = row.parts(data), row.options.get("seed", 0)
     assert data.y is not None

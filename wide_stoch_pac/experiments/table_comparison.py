@@ -54,7 +54,7 @@ def _boosting(x: pd.DataFrame, seed: int) -> Pipeline:
     trees = HistGradientBoostingClassifier(categorical_features=list(range(len(text))) or None, random_state=seed)
     return make_pipeline(columns, trees)
 
-
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #d61e35ec
 def _test_set_bound(wrong: NDArray[np.bool_], risk: float) -> float:
     errors = int(wrong.sum())
     return 1.0 if errors == len(wrong) else float(betainccinv(errors + 1, len(wrong) - errors, risk))
@@ -99,7 +99,7 @@ def _balanced_rival(x: pd.DataFrame, labels: Indices, train: Indices, test: Indi
     risk = _RISK * class_share(len(classes))
     return float(np.mean([_test_set_bound(predicted[labels[test] == label] != label, risk) for label in classes]))
 
-
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #ea89bb2e
 def run_trial(table: str, x: pd.DataFrame, y: "pd.Series[str]", seed: int) -> Trial:
     """Fit every method once."""
     labels = pd.factorize(y, sort=True)[0].astype(np.int64)
