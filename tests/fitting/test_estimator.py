@@ -57,7 +57,7 @@ class Noiseless(Untagged):
         hidden, output = self.run_.net.layers
         with torch.no_grad():
             return self.classes_[
-                output.mean(hidden.mean(self.run_.features(self._conform(X))).relu()).argmax(1).numpy()
+                output.mean(hidden.mean(self.run_.features(estimator._conform(self, X))).relu()).argmax(1).numpy()
             ]
 
 

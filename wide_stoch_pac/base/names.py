@@ -61,10 +61,15 @@ BUILT_IN = {
         "quadratic": "bounds.inequalities:quadratic",
     },
     "sampler": {"fresh": "certification.samplers:fresh_draws", "weights": "certification.samplers:whole_weight_draws"},
+    "input": {  # the last one that recognises the examples reads them
+        "arrays": "fitting.table_input:ARRAYS",
+        "tables": "fitting.table_input:TABLES",
+        "pictures": "fitting.picture_input:PICTURES",
+    },
     "preset": {"best": "fitting.presets:best", "tightest": "fitting.presets:tightest"},
 }
 
-
+# %% ../../nbs/4_library/base/names.ipynb #adc805bc
 def check_name(kind: str, name: object, known: Iterable[str]) -> None:
     """Raise a ValueError that lists the known names, unless `name` is among them."""
     choices = list(known)
@@ -100,3 +105,7 @@ class Registry(Generic[_T]):
     def __getitem__(self, value: str | _T) -> _T:
         """The object that `value` names, or `value` itself if it is no name."""
         return cast(_T, resolve(self.kind, value))
+
+    def values(self) -> list[_T]:
+        """All the objects, in the table's order."""
+        return [self[name] for name in BUILT_IN[self.kind]]

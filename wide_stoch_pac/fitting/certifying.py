@@ -6,7 +6,6 @@
 __all__ = ['certify']
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #255e8c58
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,21 +16,19 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..base.runtime import own_settings, pick_device
-from ..bounds.charges import bill
 from ..bounds.inequalities import Inequality
 from ..bounds.per_class import Label
 from ..certification.leakage import check_sealed, check_unseen, comparable, plain_copy, predicts_alike
 from ..certification.samplers import exact_kl
-from ..data.inputs import Examples, encode_labels
-from ..data.preprocessing import Preprocessor
+from ..data.inputs import Examples
 from ..features.maps import FeatureMap
-from .candidates import Candidate
-from .finishing import Progress, Survey, checked_examples, finish, tuning_owed, with_defaults
-from .models import wire_to
-from .picture_options import frame, picture_defaults
+from .certifier import Progress
+from .input_kinds import Data, read_examples
+from .models import set_input_shape
+from .plan import Plan, make_plan
+from .posterior import Candidate
 from .settings import Settings
-from .table_input import row_number_doubts
-from .unused_options import warn_of_idle
+from .table_input import warn_of_row_numbers
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..runs.run import Run
@@ -47,28 +44,64 @@ def _classes(y: Any, q: int, classes: Sequence[Label] | None) -> Sequence[Label]
     return range(q) if present <= set(range(q)) else None
 
 
+def _plan(net: Model, x: object, y: object, options: dict[str, Any]) -> Plan:
+    module = net.body.module if isinstance(net, ModuleNet) and options["backbone"] is None else None
+    kind, examples, y = read_examples(x, y, Settings(**options, model=module))
+    q = net.sizes[-1]
+    options = options | {"classes": _classes(y, q, options["classes"]), "device": pick_device(options["device"]).type}
+    data = Data.of(kind, examples, y, options["classes"])
+    if len(data.classes) != q:
+        raise ValueError(
+            f"the network has {q} outputs, but there are {len(data.classes)} classes; list them in classes="
+        )
+    exact_kl(net)  # a network that has diverged is refused in those words
+    check_sealed(net)
+    if module is not None and options["features"] is None:
+        options["features"] = "none"
+    options |= {"posterior": net.architecture().posterior, "prior": "normal", "epochs": 0}
+    data = replace(data, assumptions=tuple(warn_of_row_numbers(examples, data.labels)))
+    return make_plan(options, data, trained=net.provenance)
+
+# %% ../../nbs/4_library/fitting/certifying.ipynb #fb5ba313
+def _as_candidate(net: Model, plan: Plan) -> Candidate:
+    """A plain copy of the network, with the features and the labels of the plan's rows."""
+    (only,), data = plan.candidates, plan.data
+    settings, device = only.settings, only.prior.device
+    plain = plain_copy(net).to(device)
+    recipe, as_given = plain.provenance.recipe, not plain.provenance.canonical
+    if recipe.name == "learnt":  # any split that `fit` made was of other data
+        plain.provenance = replace(plain.provenance, recipe=(recipe := recipe.learnt()))
+    seed = settings.seed if recipe.seed is None else recipe.seed
+    steps = data.kind.fixed_steps(data.examples, only.prior.features, device, seed, as_given)
+    rows, labels = steps(data.examples, device), data.labels.to(device)
+    if isinstance(plain, ModuleNet) and not plain.sizes[0]:
+        set_input_shape(plain, steps, rows)
+    weights = class_weights(settings.class_weight, labels, data.classes)
+    return Candidate(settings, plain, steps, rows, labels, weights=weights)
+
+# %% ../../nbs/4_library/fitting/certifying.ipynb #8bdf3e92
 def _guard(net: Model, plain: Model, raw: Examples, rows: Tensor, labels: Tensor, unseen: bool) -> list[Trust]:
     """Refuse what is known to void a certificate, and return what could not be checked."""
     if not unseen:
         check_unseen(plain, raw, rows, labels)
     if rows.shape[1] != plain.sizes[0]:
         raise ValueError(f"the network takes {plain.sizes[0]} inputs, but these examples have {rows.shape[1]} features")
-    doubts = []
+    unchecked = []
     if not (unseen or comparable(plain, raw, rows)):
         statement = "The prior's rows were declared in another shape than these, so the two could not be compared."
-        doubts.append(Trust("prior", statement))
+        unchecked.append(Trust("prior", statement))
     if not predicts_alike(net, plain, rows):
         statement = (
             "Calling your own network gives other labels than its weights alone do, through an overridden method or a "
             "hook. The certificate covers run.predict, and not that call."
         )
-        doubts.append(Trust("predictor", statement))
-    for doubt in doubts:
-        warn(doubt.statement)
+        unchecked.append(Trust("predictor", statement))
+    for each in unchecked:
+        warn(each.statement)
     stated = Trust("prior", "That the prior never saw these rows is the user's statement, and was not checked.")
-    return [stated, *doubts] if unseen else doubts
+    return [stated, *unchecked] if unseen else unchecked
 
-
+# %% ../../nbs/4_library/fitting/certifying.ipynb #d6aef148
 @own_settings()
 def certify(
     net: Model,
@@ -102,70 +135,13 @@ def certify(
     unless `classes` gives the order. A row that equals one of the prior's is refused, unless `unseen` states that
     the rows are new.
     """
+    options = {name: value for name, value in locals().items() if hasattr(Settings, name)}
     if not isinstance(net, Model):
         raise ValueError(
             f"certify needs a StochasticNet, or what stochastic(module) returned, not {type(net).__name__}"
         )
-    reading: dict[str, object] = {
-        "features": features,
-        "backbone": backbone,
-        "picture_size": picture_size,
-        "colour": colour,
-    }
-    reading["model"] = net.body.module if isinstance(net, ModuleNet) and backbone is None else None
-    examples, y = checked_examples(*frame(x, y, reading))
-    q, target = net.sizes[-1], pick_device(device)
-    settings = Settings(
-        predictor=predictor,
-        networks=networks,
-        per_class=per_class,
-        class_weight=class_weight,
-        posterior=net.architecture().posterior,
-        features=picture_defaults(examples, reading)["features"],
-        backbone=backbone,
-        picture_size=picture_size,
-        colour=colour,
-        inequality=inequality,
-        sampler=sampler,
-        draws=draws,
-        delta=delta,
-        delta_prime=delta_prime,
-        prior_candidates=prior_candidates,
-        charge_tuning=charge_tuning,
-        classes=_classes(y, q, classes),
-        seed=seed,
-        device=target.type,
-    )
-    warn_of_idle(settings, [replace(settings, epochs=0)])  # nothing is trained here
-    labels, known = encode_labels(y, len(examples), settings.classes)
-    if len(known) != q:
-        raise ValueError(f"the network has {q} outputs, but there are {len(known)} classes; list them in classes=")
-
-    exact_kl(net)  # a network that has diverged is refused in those words
-    check_sealed(net)
-    plain = plain_copy(net).to(target)
-    if plain.provenance.recipe.name == "learnt":  # any split that `fit` made was of other data
-        plain.provenance = replace(plain.provenance, recipe=plain.provenance.recipe.learnt())
-    if isinstance(plain, ModuleNet) and features is None and backbone is None:
-        settings = replace(settings, features="none")
-    feature_map = with_defaults(settings, examples).features or "none"
-    map_seed = (
-        seed if plain.provenance.recipe.seed is None else plain.provenance.recipe.seed
-    )  # a random map is the prior's
-    preprocessor = Preprocessor.fixed(
-        examples, feature_map, target, as_given=not plain.provenance.canonical, seed=map_seed
-    )
-    canonical = preprocessor.conform(examples)
-    rows = preprocessor.transform(canonical, target)
-    if isinstance(plain, ModuleNet) and not plain.sizes[0]:
-        wire_to(plain, preprocessor, rows)
-    trusted = _guard(net, plain, examples, rows, labels, unseen)
-
-    trusted += row_number_doubts(examples, labels)
-    survey = Survey.of(canonical, labels, known)
-    owed, waived = tuning_owed(settings, survey.known_as)
-    charges = bill(declared=prior_candidates, paid=plain.provenance.charges, owed=owed)
-    settings, labels = replace(settings, features=feature_map), labels.to(target)
-    chosen = Candidate(settings, plain, preprocessor, rows, labels, weights=class_weights(class_weight, labels, known))
-    options = inspect.signature(certify).parameters  # how the network was trained is the caller's affair
-    return finish(chosen, known, survey.facts, charges, [*trusted, *waived], progress, options)
+    plan = _plan(net, x, y, options)
+    chosen, certifier = _as_candidate(net, plan), plan.candidates[0].certifier
+    unchecked = _guard(net, chosen.net, plan.data.examples, chosen.x, plan.data.labels, unseen)
+    certifier = replace(certifier, assumptions=(*unchecked, *certifier.assumptions), recorded=options)
+    return certifier.certify(chosen, progress)

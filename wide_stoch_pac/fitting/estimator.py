@@ -7,6 +7,7 @@ __all__ = ['EXPECTED_FAILED_CHECKS', 'CertifiedClassifier']
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #1b3ef75e
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -30,10 +31,11 @@ from ..data.hashing import row_hashes
 from ..data.independence import check_row_by_row, unusual_rows
 from ..data.known_sets import recognise, recognise_table
 from ..features.maps import FeatureMap
-from .finishing import with_defaults
-from .pipeline import Watch, fit, fit_watched
-from .prior import is_learnt, prior_for
+from .defaults import fill_defaults, is_learnt, prior_for
+from .pipeline import Monitor, fit, run_plan
+from .plan import plan_fit
 from .settings import Settings
+from .table_input import TABLES
 from ..network.priors import Prior
 from ..runs.loading import OwnActivation
 from ..runs.run import Run
@@ -56,7 +58,7 @@ def _prior_rows(settings: Settings, rows: int, data_hash: str) -> NDArray[np.int
     """The rows that `fit` will give to the prior, whichever candidate wins."""
     fractions, table = set(), pd.DataFrame()  # what a transformer returns is a table
     for point in settings.candidates():
-        point = with_defaults(point, table)
+        point = fill_defaults(point, TABLES, table)
         if not (is_learnt(point) and isinstance(prior := prior_for(point, table), LearntPrior)):
             raise ValueError(
                 "a preprocessor is fitted on the prior's rows, and a data-free prior has none; "
@@ -91,10 +93,146 @@ def _transformed_run(step: Any, x: Any, y: NDArray[Any], options: Mapping[str, o
         "The run takes the output of the estimator's preprocessor, which it does not hold, and not raw rows. "
         "It is taken on trust that the preprocessor learnt from the prior's rows alone.",
     )
-    return fit_watched(rows, y, options, Watch(), known_as=known_as, trusted=[trust], data_hash=data_hash)
+    plan = plan_fit(rows, y, options, assumptions=(trust,), known_as=known_as, split_hash=data_hash)
+    return run_plan(plan, Monitor())
+
+# %% ../../nbs/4_library/fitting/estimator.ipynb #3d401034
+def _fit_with_preprocessor(preprocessor: Any, x: Any, y: NDArray[Any], options: Mapping[str, Any]) -> tuple[Any, Run]:
+    """A clone of the preprocessor, fitted on the prior's rows, and the run on its output."""
+    if not all(hasattr(preprocessor, method) for method in ("fit", "transform")):
+        raise ValueError(f"preprocessor must be a transformer, not {type(preprocessor).__name__}")
+    if options["drop"] is not None:
+        raise ValueError("with a preprocessor, leave columns out of X or in the preprocessor, not with drop")
+    settings, data_hash = Settings(**options), _hash_of_raw(x, y)
+    step, taken = clone(preprocessor), _prior_rows(settings, len(y), data_hash)
+    step.fit(_safe_indexing(x, taken), y[taken])
+    run = _transformed_run(step, x, y, options, data_hash)
+    if run.prior_rows is None or not np.array_equal(run.prior_rows, taken):
+        raise RuntimeError("the preprocessor was not fitted on the prior's rows, so there is no certificate")
+    return step, run
+
+# %% ../../nbs/4_library/fitting/estimator.ipynb #6ca51b13
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Parameters(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    preprocessor: Any = None
+    search: Mapping[str, Sequence[Any]] | None = None
+    rule: str = "sample"
+    votes: int = 51
+    predictor: str = "randomised"
+    networks: int | None = None
+    per_class: bool = False
+    class_weight: str | Mapping[Label, float] | None = None
+    model: str | torch.nn.Module | None = None
+    pretrained: bool = False
+    posterior: str = "diagonal"
+    hidden: str = "stochastic"
+    direct: float | None = None
+    rank: int | None = None
+    objective: str | Objective = "invkl"
+    width: int | Sequence[int] = 1200
+    activation: str | OwnActivation = "relu"
+    bias: bool | None = None
+    train_std: bool = False
+    prior: str | Prior | LearntPrior = "learnt"
+    ratio: float | Sequence[float] | None = None
+    scale: float | Sequence[float] | None = None
+    features: str | FeatureMap | None = None
+    prior_fraction: float | None = None
+    prior_epochs: int | None = None
+    prior_lr: float | None = None
+    schedule: str | Schedule = "fast"
+    epochs: int | None = None
+    lr: float | None = None
+    batch_size: int | None = None
+    surrogate_scale: float | None = None
+    inequality: str | Inequality = "kl"
+    sampler: str = "fresh"
+    draws: int | None = None
+    delta: float = 0.025
+    delta_prime: float = 0.01
+    prior_candidates: int = 1
+    charge_tuning: bool = True
+    classes: Sequence[Label] | None = None
+    drop: str | Sequence[str] | None = None
+    keep: str | Sequence[str] | None = None
+    seed: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    device: str | torch.device = "auto"
+
+# %% ../../nbs/4_library/fitting/estimator.ipynb #012d5537
+def _fit_options(model: _Parameters) -> dict[str, Any]:
+    """The parameters as options of `fit`."""
+    check_name("rule", model.rule, ("sample", "vote"))
+    check_count("votes", model.votes)
+    if model.seed is not None and model.random_state is not None:
+        raise ValueError("seed and random_state are two names for one option; give only one")
+    seed = model.random_state if model.seed is None else model.seed
+    if isinstance(seed, np.random.RandomState):
+        seed = int(seed.randint(2**31 - 1))
+    own = ("preprocessor", "rule", "votes", "random_state")
+    options = {name: value for name, value in model.get_params(deep=False).items() if name not in own}
+    return options | {"seed": 0 if seed is None else seed}
+
+# %% ../../nbs/4_library/fitting/estimator.ipynb #aa2825df
+def _conform(model: _Parameters, X: Any) -> Any:
+    """X in the form that `fit` saw. A frame's columns are matched by name, and any others are left out."""
+    if model._columns is None:
+        return validate_data(model, X, reset=False, skip_check_array=model.preprocessor_ is not None)
+    if not isinstance(X, pd.DataFrame):
+        cells = validate_data(model, X, reset=False, dtype=None, ensure_all_finite=False)
+        return pd.DataFrame(cells, columns=model._columns).infer_objects()
+    schema = model.run_.preprocessor.schema if model.preprocessor_ is None else None
+    found = X.columns if schema is None else schema(X.iloc[:0]).columns
+    needed = model._columns if schema is None else [column.name for column in schema.used]
+    if absent := [name for name in needed if name not in found]:
+        raise ValueError(f"X lacks {len(absent)} of the columns that were used in training: {absent[:8]}")
+    return X[model._columns] if schema is None else X
+
+
+def _run_input(model: _Parameters, X: Any) -> Any:
+    check_is_fitted(model)
+    X = _conform(model, X)
+    return X if model.preprocessor_ is None else _transform(model.preprocessor_, X)
+
+# %% ../../nbs/4_library/fitting/estimator.ipynb #cbd5f5cd
+class _Predictor(_Parameters):
+    def predict(self, X: Any) -> NDArray[Any]:
+        """A label for each row: the fixed network's, or one from noise that is never used again."""
+        rows = _run_input(self, X)
+        return self.run_.predict(rows, self.rule, votes=self.votes)
+
+    @available_if(lambda self: self.predictor == "fixed")  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """The probability of each of `classes_`. These are calibrated, and not certified."""
+        rows = _run_input(self, X)
+        return self.run_.predict_proba(rows)[:, np.argsort(np.asarray(self.run_.classes))]
+
+    @property
+    def bound_(self) -> float:
+        """The bound on the error of `predict`: the certificate's, doubled for a randomised predictor's vote."""
+        check_is_fitted(self)
+        votes = self.rule == "vote" and self.run_.drawn is None
+        return min(1.0, 2 * self.certificate_.bound) if votes else self.certificate_.bound
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "run_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.non_deterministic = self.predictor != "fixed"
+        return tags
+
+# %% ../../nbs/4_library/fitting/estimator.ipynb #e04190a0
+def _checked(model: _Parameters, X: Any, y: Any) -> list[Any]:
+    """The training data, checked as scikit-learn expects. The model notes its columns."""
+    y = validate_data(model, y=y)
+    check_classification_targets(y)
+    model._columns = X.columns if isinstance(X, pd.DataFrame) else None
+    as_given = model._columns is not None or model.preprocessor is not None
+    return list(indexable(validate_data(model, X, skip_check_array=as_given, ensure_min_samples=MIN_EXAMPLES), y))
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #83ba6f8f
-class CertifiedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class CertifiedClassifier(_Predictor):
     """A wide stochastic network that is certified as it is fitted.
 
     With probability at least `certificate_.confidence`, the error of `predict` on new data from the same source is at
@@ -108,190 +246,37 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     - `GridSearchCV`, or any other search around it, picks a prior without paying for the choice. Pass the grid as
       `search`, which raises K to match.
 
-    Parameters
-    ----------
-    preprocessor : transformer, optional
-        Cloned, and fitted on the prior's rows alone. It needs a learnt prior. A part that survives cloning
-        already fitted, such as a `FrozenEstimator`, must never have seen the data.
-    rule : "sample" or "vote"
-        How `predict` labels a row.
-    votes : int
-        The number of draws in a vote.
-    random_state, seed : int, optional
-        Two names for `fit`'s seed; give at most one. `random_state` may also be a `RandomState`. With neither,
-        the seed is 0. It fixes the split, the training and the certificate, and never the noise of `predict`.
-    prior : name or prior
-        As in `wide_stoch_pac.fit`, but "learnt" by default for arrays as well as frames.
+    Each parameter is the option of `wide_stoch_pac.fit` that has its name, but for these:
 
-    Every other parameter is the option of `wide_stoch_pac.fit` that has its name.
+    - `preprocessor`: a transformer, which is cloned and fitted on the prior's rows alone. It needs a learnt prior. A
+      part that survives cloning already fitted, such as a `FrozenEstimator`, must never have seen the data.
+    - `rule`, `votes`: how `predict` labels a row, "sample" or "vote", and the number of draws in a vote.
+    - `random_state`, `seed`: two names for `fit`'s seed; give at most one. The first may also be a `RandomState`. With
+      neither, the seed is 0. It fixes the split, the training and the certificate, and never the noise of `predict`.
+    - `prior`: as in `fit`, but "learnt" by default for arrays as well as frames.
 
-    Attributes
-    ----------
-    certificate_ : Certificate
-        For the rule "sample".
-    bound_ : float
-        The bound that `predict` carries under the present `rule`.
-    run_ : Run
-        What `wide_stoch_pac.fit` returned. If there is a preprocessor, the run takes its output and does not hold it,
-        and so cannot be exported.
-    preprocessor_ : transformer or None
-        The fitted clone.
-    classes_, n_features_in_, feature_names_in_
-        As elsewhere in scikit-learn.
+    Besides scikit-learn's `classes_`, `n_features_in_` and `feature_names_in_`, a fitted estimator has:
+
+    - `certificate_`: the certificate for the rule "sample".
+    - `bound_`: the bound that `predict` carries under the present `rule`.
+    - `run_`: what `fit` returned. If there is a preprocessor, the run takes its output and does not hold it, and so
+      cannot be exported.
+    - `preprocessor_`: the fitted clone, or None.
     """
-
-    def __init__(
-        self,
-        *,
-        preprocessor: Any = None,
-        search: Mapping[str, Sequence[Any]] | None = None,
-        rule: str = "sample",
-        votes: int = 51,
-        predictor: str = "randomised",
-        networks: int | None = None,
-        per_class: bool = False,
-        class_weight: str | Mapping[Label, float] | None = None,
-        model: str | torch.nn.Module | None = None,
-        pretrained: bool = False,
-        posterior: str = "diagonal",
-        hidden: str = "stochastic",
-        direct: float | None = None,
-        rank: int | None = None,
-        objective: str | Objective = "invkl",
-        width: int | Sequence[int] = 1200,
-        activation: str | OwnActivation = "relu",
-        bias: bool | None = None,
-        train_std: bool = False,
-        prior: str | Prior | LearntPrior = "learnt",
-        ratio: float | Sequence[float] | None = None,
-        scale: float | Sequence[float] | None = None,
-        features: str | FeatureMap | None = None,
-        prior_fraction: float | None = None,
-        prior_epochs: int | None = None,
-        prior_lr: float | None = None,
-        schedule: str | Schedule = "fast",
-        epochs: int | None = None,
-        lr: float | None = None,
-        batch_size: int | None = None,
-        surrogate_scale: float | None = None,
-        inequality: str | Inequality = "kl",
-        sampler: str = "fresh",
-        draws: int | None = None,
-        delta: float = 0.025,
-        delta_prime: float = 0.01,
-        prior_candidates: int = 1,
-        charge_tuning: bool = True,
-        classes: Sequence[Label] | None = None,
-        drop: str | Sequence[str] | None = None,
-        keep: str | Sequence[str] | None = None,
-        seed: int | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self.preprocessor, self.search, self.rule, self.votes = preprocessor, search, rule, votes
-        self.objective, self.width, self.activation = objective, width, activation
-        self.bias, self.train_std, self.features = bias, train_std, features
-        self.prior, self.ratio, self.scale = prior, ratio, scale
-        self.prior_fraction, self.prior_epochs = prior_fraction, prior_epochs
-        self.schedule, self.epochs, self.lr, self.batch_size = schedule, epochs, lr, batch_size
-        self.surrogate_scale, self.sampler, self.draws = surrogate_scale, sampler, draws
-        self.delta, self.delta_prime, self.prior_candidates = delta, delta_prime, prior_candidates
-        self.predictor, self.networks, self.per_class, self.class_weight = predictor, networks, per_class, class_weight
-        self.posterior, self.hidden, self.direct, self.rank = posterior, hidden, direct, rank
-        self.inequality, self.model, self.pretrained, self.prior_lr = inequality, model, pretrained, prior_lr
-        self.charge_tuning, self.drop, self.keep = charge_tuning, drop, keep
-        self.classes, self.seed, self.random_state, self.device = classes, seed, random_state, device
-
-    def _options(self) -> dict[str, Any]:
-        """The parameters as options of `fit`."""
-        check_name("rule", self.rule, ("sample", "vote"))
-        check_count("votes", self.votes)
-        if self.seed is not None and self.random_state is not None:
-            raise ValueError("seed and random_state are two names for one option; give only one")
-        seed = self.random_state if self.seed is None else self.seed
-        if isinstance(seed, np.random.RandomState):
-            seed = int(seed.randint(2**31 - 1))
-        own = ("preprocessor", "rule", "votes", "random_state")
-        options = {name: value for name, value in self.get_params(deep=False).items() if name not in own}
-        return options | {"seed": 0 if seed is None else seed}
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train on (X, y), and certify. A DataFrame may have text columns and missing values."""
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)  # a fit that fails must not leave the last one's certificate behind
-        options = self._options()
-        settings = Settings(**options)
-        y = validate_data(self, y=y)
-        check_classification_targets(y)
-        self._columns = X.columns if isinstance(X, pd.DataFrame) else None
-        as_given = self._columns is not None or self.preprocessor is not None
-        X, y = indexable(validate_data(self, X, skip_check_array=as_given, ensure_min_samples=MIN_EXAMPLES), y)
+        options = _fit_options(self)
+        X, y = _checked(self, X, y)
         if self.preprocessor is None:
             step, run = None, fit(X, y, **options)
         else:
-            if not all(hasattr(self.preprocessor, method) for method in ("fit", "transform")):
-                raise ValueError(f"preprocessor must be a transformer, not {type(self.preprocessor).__name__}")
-            if self.drop is not None:
-                raise ValueError("with a preprocessor, leave columns out of X or in the preprocessor, not with drop")
-            data_hash = _hash_of_raw(X, y)
-            step, taken = clone(self.preprocessor), _prior_rows(settings, len(y), data_hash)
-            step.fit(_safe_indexing(X, taken), y[taken])
-            run = _transformed_run(step, X, y, options, data_hash)
-            if run.prior_rows is None or not np.array_equal(run.prior_rows, taken):
-                raise RuntimeError("the preprocessor was not fitted on the prior's rows, so there is no certificate")
+            step, run = _fit_with_preprocessor(self.preprocessor, X, y, options)
         self.preprocessor_, self.classes_ = step, np.sort(np.asarray(run.classes))
         self.run_, self.certificate_ = run, run.certificate
         return self
-
-    def _conform(self, X: Any) -> Any:
-        """X in the form that `fit` saw. A frame's columns are matched by name, and any others are left out."""
-        if self._columns is None:
-            return validate_data(self, X, reset=False, skip_check_array=self.preprocessor_ is not None)
-        if not isinstance(X, pd.DataFrame):
-            cells = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
-            return pd.DataFrame(cells, columns=self._columns).infer_objects()
-        schema = self.run_.preprocessor.schema if self.preprocessor_ is None else None
-        found = X.columns if schema is None else schema(X.iloc[:0]).columns
-        needed = self._columns if schema is None else [column.name for column in schema.used]
-        if absent := [name for name in needed if name not in found]:
-            raise ValueError(f"X lacks {len(absent)} of the columns that were used in training: {absent[:8]}")
-        return X[self._columns] if schema is None else X
-
-    def _rows(self, X: Any) -> Any:
-        check_is_fitted(self)
-        X = self._conform(X)
-        return X if self.preprocessor_ is None else _transform(self.preprocessor_, X)
-
-    def predict(self, X: Any) -> NDArray[Any]:
-        """A label for each row: the fixed network's, or one from noise that is never used again."""
-        rows = self._rows(X)
-        return self.run_.predict(rows, self.rule, votes=self.votes)
-
-    @available_if(lambda self: self.predictor == "fixed")  # type: ignore[untyped-decorator]
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """The probability of each of `classes_`. These are calibrated, and not certified."""
-        rows = self._rows(X)
-        return self.run_.predict_proba(rows)[:, np.argsort(np.asarray(self.run_.classes))]
-
-    @property
-    def bound_(self) -> float:
-        """The bound on the error of `predict`: the certificate's, doubled for a randomised predictor's vote."""
-        check_is_fitted(self)
-        votes = self.rule == "vote" and self.run_.drawn is None
-        return min(1.0, 2 * self.certificate_.bound) if votes else self.certificate_.bound
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(
-            CertifiedClassifier().get_params(deep=False) | state
-        )  # an older pickle lacks newer options
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "run_")
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.non_deterministic = self.predictor != "fixed"
-        return tags
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #bcfba195
 EXPECTED_FAILED_CHECKS = {

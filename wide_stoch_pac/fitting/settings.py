@@ -59,7 +59,7 @@ _T = TypeVar("_T")
 def _option(default: _T, kind: Kind, meaning: str) -> _T:
     return field(default=default, metadata={"kind": kind, "meaning": meaning})
 
-
+# %% ../../nbs/4_library/fitting/settings.ipynb #65dcf356
 _ONLY_NAMES = ("sampler", "preset")  # the other options of that kind also take an object
 
 
@@ -96,8 +96,8 @@ def _plain(value: object) -> object:
 
 # %% ../../nbs/4_library/fitting/settings.ipynb #42e03d69
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The options of `fit`. None leaves the choice to the library, as each option's meaning describes."""
+class _ModelOptions:
+    """The predictor and its network."""
 
     predictor: str = _option("randomised", "choice", "fresh weights for each prediction, or one ordinary network")
     networks: int | None = _option(
@@ -116,6 +116,12 @@ class Settings:
     activation: "str | Activation | Callable[[Tensor], Tensor]" = _option("relu", "name", "the hidden nodes' function")
     bias: bool | None = _option(None, "switch", "give every node a bias; by default, only with a learnt prior")
     train_std: bool = _option(False, "switch", "train the stds as well as the means")
+
+# %% ../../nbs/4_library/fitting/settings.ipynb #731a46c7
+@dataclass(frozen=True, kw_only=True)
+class _PriorOptions(_ModelOptions):
+    """The prior and the features."""
+
     prior: "str | Prior | LearntPrior | None" = _option(
         None, "name", "by default learnt for tables and for a model that is not pretrained, and otherwise normal"
     )
@@ -139,6 +145,12 @@ class Settings:
     augment: "int | Callable[[Tensor], Tensor] | None" = _option(
         None, "index", "distorted copies of each image that a learnt prior trains on; for a model, also a function"
     )
+
+# %% ../../nbs/4_library/fitting/settings.ipynb #65e07109
+@dataclass(frozen=True, kw_only=True)
+class _Options(_PriorOptions):
+    """Every option."""
+
     schedule: "str | Schedule" = _option("fast", "name", "the step sizes: ours, or one of the paper's two")
     epochs: int | None = _option(None, "index", "passes over the data; by default suits the data and the schedule")
     lr: float | None = _option(None, "number", "peak step size; by default the schedule's")
@@ -163,6 +175,28 @@ class Settings:
     seed: int = _option(0, "index", "drives the prior, the split, training and certification, in separate streams")
     device: "str | torch.device" = _option("auto", "text", "auto, cpu or cuda")
 
+# %% ../../nbs/4_library/fitting/settings.ipynb #299982bf
+def _check_search(settings: "Settings") -> None:
+    if not isinstance(settings.search, Mapping | None):
+        raise ValueError('search must map options to lists of values, as in {"ratio": [1, 2, 4]}')
+    for name, values in (settings.search or {}).items():
+        check_name("option to search", name, CHARGED_OPTIONS + FREE_OPTIONS)
+        if not isinstance(_plain(values), list) or not len(values):
+            raise ValueError(f"search needs a list of values for {name}, not {values!r}")
+        for value in values:
+            replace(settings, search=None).changing({name: value})
+
+
+def _to_json(name: str, value: object) -> object:
+    if name in BUILT_IN and value is not None:
+        return name_of(name, value)
+    return "custom" if callable(value) else _plain(value)
+
+# %% ../../nbs/4_library/fitting/settings.ipynb #ac613bfe
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Options):
+    """The options of `fit`. None leaves the choice to the library, as each option's meaning describes."""
+
     def __post_init__(self) -> None:
         for option in fields(self):
             value, kind = getattr(self, option.name), option.metadata["kind"]
@@ -177,14 +211,7 @@ class Settings:
             raise ValueError('networks has no effect on the randomised predictor; it needs predictor="fixed"')
         if self.prior_fraction is not None and self.prior_fraction >= 1:
             raise ValueError(f"prior_fraction must lie strictly between 0 and 1, not {self.prior_fraction}")
-        if not isinstance(self.search, Mapping | None):
-            raise ValueError('search must map options to lists of values, as in {"ratio": [1, 2, 4]}')
-        for name, values in (self.search or {}).items():
-            check_name("option to search", name, CHARGED_OPTIONS + FREE_OPTIONS)
-            if not isinstance(_plain(values), list) or not len(values):
-                raise ValueError(f"search needs a list of values for {name}, not {values!r}")
-            for value in values:
-                replace(self, search=None).changing({name: value})
+        _check_search(self)
 
     @classmethod
     def of(cls, **options: Any) -> "Settings":
@@ -208,12 +235,6 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         """The settings as plain JSON. An object of your own appears as "custom"."""
-
-        def spell(name: str, value: object) -> object:
-            if name in BUILT_IN and value is not None:
-                return name_of(name, value)
-            return "custom" if callable(value) else _plain(value)
-
-        saved = {option.name: spell(option.name, getattr(self, option.name)) for option in fields(self)}
-        grid = {name: [spell(name, value) for value in values] for name, values in (self.search or {}).items()}
+        saved = {option.name: _to_json(option.name, getattr(self, option.name)) for option in fields(self)}
+        grid = {name: [_to_json(name, value) for value in values] for name, values in (self.search or {}).items()}
         return saved | {"search": grid or None, "device": str(self.device)}

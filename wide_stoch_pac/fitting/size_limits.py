@@ -13,7 +13,13 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import torch
+
+from ..base.runtime import pick_device
+from .settings import Settings
+from ..training.shaped_trainer import values_per_row
+from ..training.trainer import LARGE_BATCH
 
 # %% ../../nbs/4_library/fitting/size_limits.ipynb #58cb7736
 LIMITS = {"columns": 200_000, "width": 100_000, "classes": 1_000}
@@ -30,7 +36,7 @@ def _memory(device: torch.device) -> float:
         found.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(found)
 
-
+# %% ../../nbs/4_library/fitting/size_limits.ipynb #e8a79435
 def check_size(
     rows: int, sizes: Sequence[int], batch_size: int, train_std: bool, device: torch.device, extra: int = 0
 ) -> None:
@@ -56,3 +62,14 @@ def check_size(
             f"this needs about {need / 1e9:,.0f} GB and there are {available / 1e9:,.0f}; "
             f"{' or '.join(options) or 'only fewer rows and a smaller width together'} would fit"
         )
+
+# %% ../../nbs/4_library/fitting/size_limits.ipynb #dc5df0df
+def check_fits(settings: Settings, rows: int, columns: int, classes: int) -> None:
+    """Raise a ValueError if the network would be too large."""
+    widths = [1] if settings.hidden == "none" or settings.model is not None else np.atleast_1d(settings.width).tolist()
+    batch_size, device = settings.batch_size or LARGE_BATCH, pick_device(settings.device)
+    extra = 0
+    if settings.posterior == "shaped":
+        features = columns if settings.hidden == "none" else widths[-1] + (columns if settings.direct else 0)
+        extra = values_per_row(features, classes, settings.hidden, settings.rank)
+    check_size(rows, [columns, *widths, classes], batch_size, settings.train_std, device, extra)
