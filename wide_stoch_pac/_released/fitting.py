@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ..bounds.certificate import MIN_EXAMPLES
 from ..bounds.charges import Charge
-from ..bounds.inequalities import ceiling_by
-from ..bounds.per_class import Label
+from ..bounds.chosen_inequality import apply_inequality
+from ..bounds.statements import Label
+from ..certification.arguments import ARGUMENTS
 from ..data.inputs import Examples, is_frame
 from ..data.preprocessing import Preprocessor
 from ..fitting.certifier import Certifier, Progress
@@ -184,7 +185,7 @@ def choose(
     data_hash: str | None = None,
 ) -> Candidate:
     """The best candidate of a whole grid, trained."""
-    ceiling_by(grid[0].inequality, 0.1, 1.0, len(x), grid[0].delta)  # nonsense is refused before any training
+    apply_inequality(grid[0].inequality, 0.1, 1.0, len(x), grid[0].delta)  # nonsense is refused before any training
     candidates = tuple(plan_candidate(point, x, cast(Certifier, None)) for point in grid)  # none is certified here
     data = Data(_kind(x), x, labels, tuple(classes), split_hash=data_hash)
     return train_best(Plan(data, candidates, {}, ranks_on_sample(candidates)), drive)[1]
@@ -200,7 +201,8 @@ def finish(
     options: Collection[str] | None = None,
 ) -> Run:
     """Measure the chosen network, and record how it was made: by all the settings, or by the named `options`."""
-    return Certifier(classes, data, charges, tuple(trusted), options).certify(chosen, progress)
+    argument = ARGUMENTS[chosen.settings.predictor]
+    return Certifier(argument, classes, data, charges, tuple(trusted), options).certify(chosen, progress)
 
 
 class Watch(Monitor):

@@ -9,14 +9,16 @@ __all__ = []
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..base.runtime import frozen_stream
 from ..bounds.charges import Charge, total
-from ..bounds.per_class import Label
-from ..certification.measurement import Terms, measure
+from ..bounds.statements import Label
+from ..certification.arguments import Argument
+from ..certification.measurement import MeasurementOptions
 from .posterior import Candidate
 from ..network.modules.checks import check_module
 from ..network.modules.net import ModuleNet
@@ -42,6 +44,7 @@ def _calibration(chosen: Candidate, network: nn.Module) -> Calibration:
 class Certifier:
     """How a network is to be certified. The record holds all the settings, or only those named in `recorded`."""
 
+    argument: Argument[Any]
     classes: tuple[Label, ...]
     data: DataFacts
     charges: tuple[Charge, ...]
@@ -54,9 +57,9 @@ class Certifier:
         net.provenance = replace(net.provenance, charges=self.charges, canonical=chosen.preprocessor.canonical)
         if isinstance(net, ModuleNet):  # training may have opened a path that was shut at the start
             check_module(net, chosen.x)
-        options = Terms(**{each.name: getattr(settings, each.name) for each in fields(Terms)})
+        options = MeasurementOptions(**{each.name: getattr(settings, each.name) for each in fields(MeasurementOptions)})
         report = None if progress is None else partial(progress, "certificate")
-        found = measure(net, chosen.x, chosen.labels, self.classes, options, weights=chosen.weights, progress=report)
+        found = self.argument.measure(net, chosen.x, chosen.labels, self.classes, options, chosen.weights, report)
         used = replace(settings, delta=float(settings.delta), delta_prime=float(settings.delta_prime)).to_json()
         details = Facts(
             sampler=settings.sampler,

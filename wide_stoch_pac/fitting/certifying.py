@@ -17,7 +17,7 @@ from torch import Tensor
 from ..base.checks import warn
 from ..base.runtime import own_settings, pick_device
 from ..bounds.inequalities import Inequality
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..certification.leakage import check_sealed, check_unseen, comparable, plain_copy, predicts_alike
 from ..certification.samplers import exact_kl
 from ..data.inputs import Examples

@@ -25,7 +25,7 @@ from ..base.checks import check_count
 from ..base.names import check_name
 from ..bounds.certificate import MIN_EXAMPLES
 from ..bounds.inequalities import Inequality
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..certification.splitting import hash_for_split, seeded_split
 from ..data.hashing import row_hashes
 from ..data.independence import check_row_by_row, unusual_rows

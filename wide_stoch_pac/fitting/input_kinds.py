@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.names import Registry
 from ..bounds.certificate import MIN_EXAMPLES
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..data.form import Form
 from ..data.inputs import Examples, as_examples, encode_labels, take
 from ..data.preprocessing import Preprocessor

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from ..base.runtime import own_settings, pick_device
-from ..bounds.charges import Charge, bill, total
+from ..bounds.charges import Charge, list_charges, total
+from ..certification.arguments import ARGUMENTS
 from ..data.inputs import Examples
 from ..data.preprocessing import is_built_in
 from .certifier import Certifier
@@ -106,8 +107,9 @@ def _certifiers(
     known_as = found[forms[0]][1] or data.known_as
     table_prior = any(isinstance(prior_for(point, data.examples), TablePrior) for point in grid)
     tuning, waived = charge_for_tuning(asked, known_as, table_prior)
-    charges = bill(declared=asked.prior_candidates, grid=grid[0].search, paid=paid, owed=tuning)
-    return [Certifier(data.classes, found[form][0], charges, (*data.assumptions, *waived)) for form in forms]
+    charges = list_charges(declared=asked.prior_candidates, grid=grid[0].search, paid=paid, tuning=tuning)
+    argument, assumptions = ARGUMENTS[grid[0].predictor], (*data.assumptions, *waived)
+    return [Certifier(argument, data.classes, found[form][0], charges, assumptions) for form in forms]
 
 # %% ../../nbs/4_library/fitting/plan.ipynb #45256156
 def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None = None) -> Plan:

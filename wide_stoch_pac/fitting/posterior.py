@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..bounds.pac_bayes import complexity, kl_inverse
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..certification.samplers import exact_kl
 from ..data.preprocessing import Preprocessor
 from .checkpoints import RunTrainer

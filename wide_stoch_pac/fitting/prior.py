@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.runtime import torch_stream
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..certification.leakage import labels_digest, note_held_out, remember
 from ..certification.splitting import hash_for_split, seeded_split
 from ..data.preprocessing import Preprocessor, is_built_in

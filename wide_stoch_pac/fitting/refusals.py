@@ -12,7 +12,7 @@ from numbers import Real
 
 import numpy as np
 
-from ..bounds.inequalities import ceiling_by
+from ..bounds.chosen_inequality import apply_inequality
 from ..data.inputs import Examples
 from .defaults import is_learnt, prior_for
 from .input_kinds import InputKind
@@ -84,4 +84,4 @@ def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int
             raise ValueError("augment distorts images, and these examples are not images")
         rows += 0 if settings.model is not None else math.ceil(prior.augment * prior.share(len(x)) * len(x))
     check_fits(settings, rows, kind.count_features(x, settings.features), classes)
-    ceiling_by(settings.inequality, 0.1, 1.0, len(x), settings.delta)  # refuses an inequality that gives nonsense
+    apply_inequality(settings.inequality, 0.1, 1.0, len(x), settings.delta)  # refuses an inequality that gives nonsense

@@ -13,7 +13,7 @@ from itertools import product
 from ..base.checks import warn
 from ..base.runtime import frozen_stream
 from ..bounds.charges import FREE_OPTIONS
-from ..bounds.inequalities import ceiling_by
+from ..bounds.chosen_inequality import apply_inequality
 from ..certification.samplers import exact_kl
 from .checkpoints import RunTrainer
 from .plan import CandidatePlan, Plan
@@ -50,7 +50,7 @@ def _train_each(plan: Plan, run_trainer: RunTrainer) -> Iterator[tuple[int, Cand
 def _scores(candidate: Candidate) -> dict[str, float]:
     settings, m = candidate.settings, len(candidate.x)
     kl, loss = exact_kl(candidate.net), candidate.gaussian_loss()
-    bound = ceiling_by(settings.inequality, loss, kl, m, settings.delta, settings.prior_candidates)
+    bound = apply_inequality(settings.inequality, loss, kl, m, settings.delta, settings.prior_candidates)
     return {"m": m, "gaussian_loss": loss, "kl": kl, "gaussian_bound": bound}
 
 

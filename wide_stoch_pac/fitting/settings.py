@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ..base.checks import check_confidence, check_count
 from ..base.names import BUILT_IN, check_name, name_of
-from ..bounds.charges import CHARGED_OPTIONS, FREE_OPTIONS, bill, total
-from ..bounds.inequalities import Inequality, check_inequality
-from ..bounds.per_class import Label
+from ..bounds.charges import CHARGED_OPTIONS, FREE_OPTIONS, list_charges, total
+from ..bounds.chosen_inequality import check_inequality
+from ..bounds.inequalities import Inequality
+from ..bounds.statements import Label
 
 if TYPE_CHECKING:
     import torch
@@ -229,7 +230,7 @@ class Settings(_Options):
     def candidates(self) -> Iterator["Settings"]:
         """The settings at each point of the search's grid, with K multiplied by the number of priors on it."""
         grid = self.search or {}
-        charged = replace(self, prior_candidates=total(bill(declared=self.prior_candidates, grid=grid)))
+        charged = replace(self, prior_candidates=total(list_charges(declared=self.prior_candidates, grid=grid)))
         for values in product(*grid.values()):
             yield charged.changing(dict(zip(grid, values, strict=True)))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base.checks import warn
 from ..base.names import name_of
 from ..bounds.charges import Charge, tuning_on_pictures, tuning_on_tables
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..data.hashing import Identity
 from ..data.inputs import Examples
 from ..data.known_sets import is_table, recognise, recognise_table
