@@ -1,4 +1,4 @@
-"""Saving ignores a file manager's litter, spares everything else, and names the true cause of a failure."""
+"""Saving ignores a file manager's own files, spares everything else, and names the true cause of a failure."""
 
 import errno
 import os
@@ -9,12 +9,12 @@ import pytest
 from wide_stoch_pac.base.files import write_file, write_folder
 
 
-@pytest.mark.parametrize("litter", [".DS_Store", "Thumbs.db", "desktop.ini", "Desktop.ini", "._a", ".directory"])
-def test_litter_blocks_neither_saving_nor_overwriting(tmp_path, litter):
+@pytest.mark.parametrize("name", [".DS_Store", "Thumbs.db", "desktop.ini", "Desktop.ini", "._a", ".directory"])
+def test_system_files_block_neither_saving_nor_overwriting(tmp_path, name):
     folder = tmp_path / "run"
     folder.mkdir()
     for content, overwrite in [(b"first", False), (b"second", True)]:
-        (folder / litter).write_bytes(b"")
+        (folder / name).write_bytes(b"")
         write_folder(folder, {"a": content}, overwrite)
         assert (folder / "a").read_bytes() == content
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from wide_stoch_pac import StochasticNet
-from wide_stoch_pac.base.runtime import frozen_stream, full_precision, torch_stream
+from wide_stoch_pac.base.precision import full_precision
+from wide_stoch_pac.base.runtime import frozen_stream, torch_stream
 from wide_stoch_pac.training.trainer import Trainer, gaussian_loss
 
 BACKENDS = torch.backends

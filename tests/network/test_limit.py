@@ -1,4 +1,4 @@
-"""The bound on B, its estimate and the finite-width correction, against routes that share no code with them."""
+"""B, its bound, the finite-width correction and the distance moved, against routes that share no code with them."""
 
 import math
 
@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from wide_stoch_pac.network.gaussian_limit import b_bound, estimate_b, finite_width_correction
+from wide_stoch_pac.network.lazy_training import lazy_radius, squared_distances
+from wide_stoch_pac.network.priors import NormalPrior
 from wide_stoch_pac.network.stochastic import StochasticNet
 
 FUNCTIONS = [b_bound, estimate_b, finite_width_correction]
@@ -148,3 +150,28 @@ def test_bad_kappa_is_refused(kappa):
 def test_bad_draws_are_refused(draws):
     with pytest.raises(ValueError, match="draws"):
         estimate_b(shaken(5, 2), X, draws=draws)
+
+
+def test_each_node_is_charged_for_its_own_weights():
+    net = StochasticNet(3, 4, 2, train_std=True).requires_grad_(False)
+    incoming, outgoing = net.weights().values()
+    incoming.mean[1, 2] += 2
+    outgoing.mean[0, 1] -= 1
+    outgoing.std[1, 3] = -0.5  # only a std's size matters
+    assert squared_distances(net).tolist() == pytest.approx([0, 5, 0, 0.25], abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"width": (4, 4)}, {"width": 4, "bias": True}])
+def test_the_distance_is_refused_where_it_is_no_sum_over_nodes(options):
+    with pytest.raises(ValueError, match="one hidden layer and no biases"):
+        squared_distances(StochasticNet(3, classes=2, **options))
+
+
+@pytest.mark.parametrize("scale", [1, (0.5, 3)])
+def test_lemma_6_is_exact_for_the_means_and_has_room_for_the_stds(scale):
+    net = StochasticNet(3, 4, 2, prior=NormalPrior(scale=scale), train_std=True).requires_grad_(False)
+    net.layers[1].weight.mean[0, :2] += torch.tensor([3, 4])
+    assert lazy_radius(net) == pytest.approx(5, rel=1e-6)
+    for part in net.weights().values():
+        part.std *= 3 * torch.rand(part.std.shape, generator=seeded())
+    assert 5**2 < squared_distances(net).sum() < lazy_radius(net) ** 2

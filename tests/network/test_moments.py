@@ -8,16 +8,8 @@ import mpmath
 import pytest
 import torch
 
-from wide_stoch_pac.network.moments import (
-    RELU,
-    SIN,
-    Activation,
-    gaussian_moments,
-    normal_cdf,
-    safe_sqrt,
-    standard_score,
-    third_moment,
-)
+from wide_stoch_pac.network.activations import gaussian_moments, third_moment
+from wide_stoch_pac.network.moments import RELU, SIN, Activation, normal_cdf, safe_sqrt, standard_score
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference_values.json").read_text())["gaussian_moments"]
 CLOSED_FORMS = [case for case in REFERENCE if case["activation"] in ("relu", "sin")]

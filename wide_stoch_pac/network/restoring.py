@@ -32,27 +32,16 @@ from .stochastic import StochasticNet
 from .weights import GaussianWeights
 
 # %% ../../nbs/4_library/network/restoring.ipynb #c5c70743
-def _set_posterior(name: str, part: GaussianWeights, tensors: Mapping[str, Tensor]) -> None:
-    mean, std = tensors[f"posterior.{name}.mean"], tensors[f"posterior.{name}.std"]
-    if mean.shape != part.mean.shape or not (std.expand_as(mean) > 0).all():
-        raise ValueError(f"posterior.{name} needs means of its prior's shape, and positive stds")
-    part.mean.data, part.std.data = mean.clone(), std.clone()
-
-
 def _stored_law(tensors: Mapping[str, Tensor]) -> Law:
-    names = [name[len("prior.") : -len(".mean")] for name in tensors if re.fullmatch(r"prior\..+\.mean", name)]
+    names = [found[1] for key in tensors if (found := re.fullmatch(r"prior\.(.+)\.mean", key))]
     return {name: (tensors[f"prior.{name}.mean"], tensors[f"prior.{name}.std"]) for name in names}
 
 
-def _diagonal(architecture: Architecture, tensors: Mapping[str, Tensor], activation: Activation) -> StochasticNet:
-    law = _stored_law(tensors)
-    inputs, *widths, classes = architecture.sizes
-    net = StochasticNet(
-        inputs, widths, classes, activation, lambda *_: law, bias=architecture.bias, train_std=architecture.train_std
-    )
-    for name, part in net.weights().items():
-        _set_posterior(name, part, tensors)
-    return net
+def _diagonal(layout: Architecture, tensors: Mapping[str, Tensor], activation: Activation) -> StochasticNet:
+    if layout.hidden != "stochastic" or layout.direct:
+        raise ValueError("only a shaped posterior can have a frozen hidden layer, or none")
+    law, (inputs, *widths, q) = _stored_law(tensors), layout.sizes
+    return StochasticNet(inputs, widths, q, activation, lambda *_: law, bias=layout.bias, train_std=layout.train_std)
 
 # %% ../../nbs/4_library/network/restoring.ipynb #10353c0b
 def _shaped_head(tensors: Mapping[str, Tensor]) -> ShapedWeights:
@@ -70,62 +59,53 @@ def _shaped_head(tensors: Mapping[str, Tensor]) -> ShapedWeights:
     head.check()
     return head
 
-
-def _described(plan: Architecture, activation: Activation, prior: Prior, seed: int = 0) -> ShapedNet:
-    """The shaped network that `plan` describes, at its prior and with no directions."""
-    inputs, *widths, classes = plan.sizes
-    return ShapedNet(
-        inputs,
-        widths,
-        classes,
-        activation,
-        prior,
-        seed,
-        hidden=plan.hidden,
-        direct=plan.direct,
-        rank=0,
-        bias=plan.bias,
-        train_std=plan.train_std,
-    )
+# %% ../../nbs/4_library/network/restoring.ipynb #b72c6a5d
+def _shaped_at_prior(layout: Architecture, activation: Activation, prior: Prior, seed: int = 0) -> ShapedNet:
+    """The shaped network that `layout` describes, at its prior and with no directions."""
+    inputs, *widths, classes = layout.sizes
+    options = {name: getattr(layout, name) for name in ("hidden", "direct", "bias", "train_std")}
+    return ShapedNet(inputs, widths, classes, activation, prior, seed, rank=0, **options)
 
 
-def _shaped(plan: Architecture, tensors: Mapping[str, Tensor], activation: Activation) -> ShapedNet:
-    head, law, last = _shaped_head(tensors), _stored_law(tensors), len(plan.sizes) - 2
-    fan_in = plan.sizes[-2] + (plan.sizes[0] if plan.direct else 0)
-    if head.mean.shape != (plan.sizes[-1], fan_in + plan.bias) or (plan.hidden == "none") != (last == 0):
+def _shaped(layout: Architecture, tensors: Mapping[str, Tensor], activation: Activation) -> ShapedNet:
+    head, law, last, (n, q) = _shaped_head(tensors), _stored_law(tensors), len(layout.sizes) - 2, layout.sizes[-2:]
+    fan_in = n + (layout.sizes[0] if layout.direct else 0)
+    if head.mean.shape != (q, fan_in + layout.bias) or (layout.hidden == "none") != (last == 0):
         raise ValueError("the head's shape is not that of the network that is described")
-    if plan.hidden == "frozen":
+    if layout.hidden == "frozen":
         law["0"] = tensors["prior.frozen.weight"], 1.0
-        if plan.bias:
+        if layout.bias:
             law["0.bias"] = tensors["prior.frozen.bias"], 1.0
     # The constructor needs an output layer, which the stored head then replaces.
-    law |= {
-        f"{last}": (torch.zeros(plan.sizes[-1], plan.sizes[-2]), 1.0),
-        f"{last}.bias": (torch.zeros(plan.sizes[-1]), 1.0),
-    }
-    net = _described(plan, activation, lambda *_: law)
+    law |= {f"{last}": (torch.zeros(q, n), 1.0), f"{last}.bias": (torch.zeros(q), 1.0)}
+    net = _shaped_at_prior(layout, activation, lambda *_: law)
     net.head = head
-    for name, part in net.weights().items():
-        if isinstance(part, GaussianWeights):
-            _set_posterior(name, part, tensors)
     net.seal(net.provenance)
     return net
 
 # %% ../../nbs/4_library/network/restoring.ipynb #8ea50c0d
-def _check_finite(weights: Iterable[Tensor]) -> None:
+def _check_stored(architecture: Architecture, weights: Iterable[Tensor]) -> None:
+    check_name("posterior", architecture.posterior, ("diagonal", "shaped"))
     if not all(value.dtype == torch.float32 and value.isfinite().all() for value in weights):
         raise ValueError("the weights must be finite float32 numbers")
 
 
+def _set_posterior(net: Model, architecture: Architecture, tensors: Mapping[str, Tensor]) -> None:
+    for name, part in net.weights().items():
+        if isinstance(part, GaussianWeights):
+            mean, std = tensors[f"posterior.{name}.mean"], tensors[f"posterior.{name}.std"]
+            if mean.shape != part.mean.shape or not (std.expand_as(mean) > 0).all():
+                raise ValueError(f"posterior.{name} needs means of its prior's shape, and positive stds")
+            part.mean.data, part.std.data = mean.clone(), std.clone()
+    if net.tensors().keys() != tensors.keys() or net.sizes != tuple(architecture.sizes):
+        raise ValueError("the tensors are not those of the network that is described")
+
+
 def restore(architecture: Architecture, tensors: Mapping[str, Tensor], activation: Activation, recipe: Recipe) -> Model:
     """The model whose `tensors` these are, on the CPU, with a provenance that holds only its recipe."""
-    _check_finite(tensors.values())
-    check_name("posterior", architecture.posterior, ("diagonal", "shaped"))
-    if architecture.posterior == "diagonal" and (architecture.hidden != "stochastic" or architecture.direct):
-        raise ValueError("only a shaped posterior can have a frozen hidden layer, or none")
+    _check_stored(architecture, tensors.values())
     net = (_diagonal if architecture.posterior == "diagonal" else _shaped)(architecture, tensors, activation)
-    if net.tensors().keys() != tensors.keys():
-        raise ValueError("the tensors are not those of the network that is described")
+    _set_posterior(net, architecture, tensors)
     net.provenance = replace(net.provenance, recipe=recipe)
     return net
 
@@ -133,9 +113,8 @@ def restore(architecture: Architecture, tensors: Mapping[str, Tensor], activatio
 def restore_module(
     architecture: Architecture, tensors: Mapping[str, Tensor], model: str | nn.Module | None, recipe: Recipe
 ) -> ModuleNet:
-    """The same for a network that was made from a module. With no `model`, it can be checked and not run."""
-    check_name("posterior", architecture.posterior, ("diagonal", "shaped"))
-    _check_finite([value for name, value in tensors.items() if not name.startswith("prior.fixed.")])
+    """`restore` for a network that was made from a module. With no `model`, it can be checked and not run."""
+    _check_stored(architecture, [value for name, value in tensors.items() if not name.startswith("prior.fixed.")])
     module, plan = module_at_prior(architecture, tensors, model), cast(ModulePlan, architecture.module)
     net = ModuleNet(module, plan, recipe, 1.0)
     net.set_posterior(train_std=architecture.train_std)
@@ -144,13 +123,11 @@ def restore_module(
     for name, part in net.weights().items():
         if isinstance(part, GaussianWeights):
             part.prior_std = GaussianWeights(part.prior_mean, tensors[f"prior.{name}.std"]).prior_std
-            _set_posterior(name, part, tensors)
-    if net.tensors().keys() != tensors.keys() or net.sizes != architecture.sizes:
-        raise ValueError("the tensors are not those of the network that is described")
+    _set_posterior(net, architecture, tensors)
     net.seal(net.provenance)
     return net
 
-
+# %% ../../nbs/4_library/network/restoring.ipynb #be09dd36
 def _module_agrees(net: ModuleNet) -> bool | None:
     """Torch's initialisation may differ between machines and versions, so a mismatch proves nothing."""
     recipe = net.provenance.recipe
@@ -170,12 +147,12 @@ def prior_agrees(net: Model) -> bool | None:
     if (prior := recipe.prior()) is None:
         return None
     if isinstance(net, ShapedNet):
-        twin = _described(net.architecture(), net.activation, prior, recipe.seed or 0)
+        rebuilt = _shaped_at_prior(net.architecture(), net.activation, prior, recipe.seed or 0)
         stored = net.tensors()
-        frozen = [(stored[name].cpu(), value) for name, value in twin.tensors().items() if ".frozen." in name]
+        frozen = [(stored[name].cpu(), value) for name, value in rebuilt.tensors().items() if ".frozen." in name]
         if not all(torch.allclose(*pair, rtol=2e-7, atol=0) and (pair[0] != pair[1]).sum() <= 2 for pair in frozen):
             return False
-        built: Law = {name: (part.prior_mean, part.prior_std) for name, part in twin.weights().items()}
+        built: Law = {name: (part.prior_mean, part.prior_std) for name, part in rebuilt.weights().items()}
     else:
         built = prior(net.sizes, net.architecture().bias, frozen_stream("prior", recipe.seed))
     apart = 0.0

@@ -12,10 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.runtime import adds_in_order, pick_rows, product_dtype
+from ..base.precision import product_dtype
+from ..base.runtime import adds_in_order, pick_rows
 from ..network.model import Model
 from ..network.moments import RELU
 from ..network.stochastic import StochasticNet
+
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #969f9449
+def doubled_moments(t: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Twice each of Φ, E₁, V and the sum of E₂ over the nodes, for ReLU(ζ + t). It overwrites t."""
+    u = torch.mul(t, -math.sqrt(0.5)).clamp_(-5, 5)  # beyond this, the tails would only give slow denormals
+    Phi = torch.erfc(u)
+    g = torch.addcmul(u.new_full((), math.log(2 / math.pi) / 2), u, u, value=-1, out=u).exp_()
+    E1 = g.addcmul_(t, Phi)
+    E2 = torch.addcmul(Phi, t, E1, out=t)
+    sum_E2 = E2.sum(1, keepdim=True)
+    V = E2.addcmul_(E1, E1, value=-0.5)
+    return Phi, E1, V, sum_E2
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #97a31fb0
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -24,18 +37,17 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #8fe0a98d
-def _comb(importance: Tensor, teeth: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Rows and weights with which a sum over `teeth` rows estimates the sum over all of them, without bias."""
-    importance = importance.double() + importance.mean() / 20 + 1e-300  # no row is ever out of reach
-    if not adds_in_order(importance):  # whole numbers below 2⁵³ add up exactly, in any order
-        importance = (importance / importance.sum() * 2**50).ceil()
-    ends = importance.cumsum(0)
+def systematic_sample(importance: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Rows and weights with which a sum over `count` rows estimates the sum over all of them, without bias."""
+    length = importance.double() + importance.mean() / 20 + 1e-300  # no row is ever out of reach
+    if not adds_in_order(length):  # whole numbers below 2⁵³ add up exactly, in any order
+        length = (length / length.sum() * 2**50).ceil()
+    ends = length.cumsum(0)
     offset = torch.rand((), generator=generator, device=ends.device, dtype=ends.dtype)
-    spacing = ends[-1] / teeth
-    rows = torch.searchsorted(ends, (torch.arange(teeth, device=ends.device) + offset) * spacing).clamp_(
-        max=len(ends) - 1
-    )
-    return rows, (spacing / importance[rows])[:, None]
+    spacing = ends[-1] / count
+    points = (torch.arange(count, device=ends.device) + offset) * spacing
+    rows = torch.searchsorted(ends, points).clamp_(max=len(ends) - 1)
+    return rows, (spacing / length[rows])[:, None]
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #051cf7f3
 _LEAST_ROWS = 256  # a smaller batch is never thinned
@@ -48,28 +60,22 @@ class _HiddenSums(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, incoming: Tensor, outgoing: Tensor, table: Tensor, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        t = _product(x, incoming.T)
-        u = torch.mul(t, -math.sqrt(0.5)).clamp_(-5, 5)  # beyond this, the tails would only breed slow denormals
-        mass = torch.erfc(u)  # 2Φ. E₁, E₂ and V are doubled too, which saves a pass over each.
-        first = torch.addcmul(u.new_full((), math.log(2 / math.pi) / 2), u, u, value=-1, out=u).exp_().addcmul_(t, mass)
-        second = torch.addcmul(mass, t, first, out=t)
-        energy = second.sum(1, keepdim=True) / 2
-        variance = second.addcmul_(first, first, value=-0.5)
-        ctx.save_for_backward(x, outgoing, table, mass, first, variance)
+        Phi, E1, V, sum_E2 = doubled_moments(_product(x, incoming.T))
+        ctx.save_for_backward(x, outgoing, table, Phi, E1, V)
         ctx.generator = generator
-        return (outgoing @ first.T).T / 2, (table @ variance.T).T / 2, energy
+        return (outgoing @ E1.T).T / 2, (table @ V.T).T / 2, sum_E2 / 2
 
     @staticmethod
-    def backward(ctx: Any, by_mean: Tensor, by_shared: Tensor, by_energy: Tensor) -> Any:
-        x, outgoing, table, mass, first, variance = ctx.saved_tensors
-        by_outgoing, by_table = (by_mean.T / 2) @ first, (by_shared.T / 2) @ variance
+    def backward(ctx: Any, by_mean: Tensor, by_shared: Tensor, by_own: Tensor) -> Any:
+        x, outgoing, table, Phi, E1, V = ctx.saved_tensors
+        by_outgoing, by_table = (by_mean.T / 2) @ E1, (by_shared.T / 2) @ V
         if ctx.generator is not None and len(x) > _LEAST_ROWS:
-            rows, weights = _comb(by_mean.norm(dim=1), max(_LEAST_ROWS, len(x) // 4), ctx.generator)
-            x, mass, first = (part.index_select(0, rows) for part in (x, mass, first))
-            by_mean, by_shared, by_energy = (by[rows] * weights.to(x.dtype) for by in (by_mean, by_shared, by_energy))
-        by_variance = by_shared @ table
-        by_t = ((by_mean / 2) @ outgoing).addcmul_(first, by_variance, value=-0.5).mul_(mass)
-        by_t.addcmul_(first, by_variance.add_(by_energy))
+            rows, weights = systematic_sample(by_mean.norm(dim=1), max(_LEAST_ROWS, len(x) // 4), ctx.generator)
+            x, Phi, E1 = (part.index_select(0, rows) for part in (x, Phi, E1))
+            by_mean, by_shared, by_own = (by[rows] * weights.to(x.dtype) for by in (by_mean, by_shared, by_own))
+        by_V = by_shared @ table
+        by_t = ((by_mean / 2) @ outgoing).addcmul_(E1, by_V, value=-0.5).mul_(Phi)
+        by_t.addcmul_(E1, by_V.add_(by_own))
         return None, _product(by_t.T, x), by_outgoing, by_table, None
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #51af6395
@@ -92,10 +98,10 @@ def fast_gaussian(net: Model, x: Tensor, generator: torch.Generator | None = Non
         x, incoming = torch.cat([x, inverse], 1), torch.cat([incoming, hidden.bias.mean[:, None]], 1)
     rows, columns = torch.triu_indices(q, q, device=x.device)
     table = pick_rows(outgoing, rows) * pick_rows(outgoing, columns)
-    mean, shared, energy = _HiddenSums.apply(x, incoming, outgoing, table, generator)
+    mean, shared, own = _HiddenSums.apply(x, incoming, outgoing, table, generator)
 
     M, unit = mean * (std / math.sqrt(n)), std.square() / n
-    upper = torch.addcmul(shared * unit, output.variance(energy * unit), (rows == columns).to(x.dtype))
+    upper = torch.addcmul(shared * unit, output.variance(own * unit), (rows == columns).to(x.dtype))
     place = rows.new_empty(q, q)
     place[rows, columns] = place[columns, rows] = torch.arange(len(rows), device=x.device)
     Q = upper.index_select(1, place.flatten()).view(-1, q, q)
