@@ -7,7 +7,6 @@ __all__ = ['STROKES', 'OUTLINES', 'PHOTOGRAPHS', 'RANDOM_CONVOLUTIONS', 'Convolu
 
 # %% ../../nbs/2_beyond/07a_convolutions.ipynb #46839db0
 import math
-import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -21,11 +20,12 @@ from torch.nn import functional
 
 from ..base.names import check_name
 from ..base.runtime import frozen_stream
-from .maps import deskew_images
-from .scattering import morlet
+from .maps import as_planes, deskew_images
+from .scattering import check_fields, morlet
 
 # %% ../../nbs/2_beyond/07a_convolutions.ipynb #4aa72e55
 _Matrix = NDArray[np.float64]
+_EPSILON = 1e-4  # added before a root or a division, so that rounding noise in an empty block is not amplified
 
 
 def _centres(count: int) -> _Matrix:
@@ -63,15 +63,19 @@ def _pool(fields: Tensor, cells: int, overlap: float, margin: float = 0.0) -> Te
     rows = windows @ fields.flatten(2)
     return (windows @ rows.reshape(-1, size, filters)).reshape(-1, cells, cells, filters)
 
-# %% ../../nbs/2_beyond/07a_convolutions.ipynb #bbd597b3
-_Rectifier = Literal["modulus", "phases", "both"]
-_Blocks = list[tuple[float, Tensor]]  # (weight, values of shape (b, cells, cells, F))
-_QUIET = 1e-4  # added before a root or a division, so that rounding noise in an empty block is not amplified
-
 
 def _standardised(block: Tensor) -> Tensor:
     block = block - block.mean((1, 2, 3), keepdim=True)
-    return block * (block.square().mean((1, 2, 3), keepdim=True) + _QUIET).rsqrt()
+    return block * (block.square().mean((1, 2, 3), keepdim=True) + _EPSILON).rsqrt()
+
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #93c4cc26
+def _prepare(config: "ConvolutionalMap", images: Tensor) -> Tensor:
+    planes = as_planes(images, "this map").float()
+    planes = _resample(planes - planes.amin((1, 2, 3), keepdim=True), config.side)
+    if config.align != "none":
+        planes = deskew_images(planes, resize=config.align == "resize")
+    planes = planes - planes.amin((1, 2, 3), keepdim=True)
+    return (planes / planes.amax((1, 2, 3), keepdim=True).clamp_min(1e-30)).pow(config.gamma)
 
 
 def _colour(planes: Tensor) -> Tensor:
@@ -81,7 +85,64 @@ def _colour(planes: Tensor) -> Tensor:
     components = planes.new_tensor(cosines)[None] @ (planes - planes[:, :1]).flatten(2)
     return torch.unflatten(components, 2, planes.shape[2:])
 
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #dac38125
+_Rectifier = Literal["modulus", "phases", "both"]
 
+
+def _rectify(config: "ConvolutionalMap", z: Tensor, rectifier: _Rectifier) -> list[Tensor]:
+    """The normalised blocks of the responses z, each of shape (b, cells, cells, F)."""
+    pooled = []
+    if rectifier != "modulus":
+        positive = z.relu()
+        pooled.append(torch.cat([config._cells(positive), config._cells(positive - z)], dim=3))
+    if rectifier != "phases":
+        pooled.append(config._cells(config._modulus(z)))
+    return [_normalise(config, block) for block in pooled]
+
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #c6e548b8
+def _normalise(config: "ConvolutionalMap", block: Tensor) -> Tensor:
+    block = (block + config.floor * block.mean((1, 2, 3), keepdim=True) + _EPSILON).pow(config.power)
+    if config.contrast:
+        energy = block.square().mean(3, keepdim=True)
+        block = block * (energy + config.floor * energy.mean((1, 2), keepdim=True)).pow(-config.contrast / 2)
+    block = block - config.centring * block.mean(3, keepdim=True)
+    if config.highpass:
+        block = block - config.highpass * _pool(block, config.cells, 1.0)
+    fade = np.exp(-config.taper * (2 * _centres(config.cells) - 1) ** 2)
+    block = block - block.mean((1, 2, 3), keepdim=True)
+    return _standardised(block * block.new_tensor(np.outer(fade, fade)[..., None]))
+
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #92386546
+def _blocks(config: "ConvolutionalMap", planes: Tensor) -> list[tuple[float, Tensor]]:
+    """Every block, with its weight."""
+    brightness = planes.mean(1, keepdim=True)
+    fine = config._respond(brightness)
+    full = _rectify(config, fine, config.fine) + config._second_order(fine)
+    for scale in range(1, config.scales):
+        full += _rectify(config, config._respond(_resample(brightness, config.side // 2**scale)), config.coarse)
+    blocks, plain = [(1.0, block) for block in full], brightness
+    if planes.shape[1] > 1:
+        colour = _colour(planes)
+        responses = config._respond(_resample(colour, config.side // 2))
+        blocks += [(config.colour_weight, block) for block in _rectify(config, responses, config.coarse)]
+        plain = torch.cat([brightness, 2 * colour], dim=1)
+    if config.means_weight:
+        blocks.append((config.means_weight, _standardised(config._cells(plain.permute(0, 2, 3, 1)))))
+    return blocks
+
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #8b266c0c
+def convolutional_features(config: "ConvolutionalMap", images: Tensor) -> Tensor:
+    """What calling a `ConvolutionalMap` computes."""
+    planes = _prepare(config, images)
+    blocks = _blocks(config, planes)
+    if config.mirror:
+        pairs = zip(blocks, _blocks(config, planes.flip(3)), strict=True)
+        blocks = [(weight, config._mirrored(block, reflected)) for (weight, block), (_, reflected) in pairs]
+    parts = [block.flatten(1) * (weight / math.sqrt(math.prod(block.shape[1:]))) for weight, block in blocks]
+    rows = torch.cat(parts, dim=1) * (planes.amax((1, 2, 3)) > 0)[:, None]  # a blank picture gives exact zeros
+    return rows * (rows.square().mean(1, keepdim=True) + 1e-12).rsqrt()
+
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #bbd597b3
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionalMap(ABC):
     """A fixed map from images (b, H, W) or (b, C, H, W) to rows (b, p). A subclass gives the filters."""
@@ -110,21 +171,14 @@ class ConvolutionalMap(ABC):
         check_name("alignment", self.align, ("none", "deskew", "resize"))
         for rectifier in (self.fine, self.coarse):
             check_name("rectifier", rectifier, ("modulus", "phases", "both"))
-        self._require("side", 8, 256, whole=True)
-        self._require("scales", 1, 3, whole=True)
-        self._require("cells", 1, self.side, whole=True)
-        self._require("margin", 0, self.side / 4)
-        self._require("gamma power overlap", 0.1, 4)
-        self._require("colour_weight means_weight taper", 0, 10)
-        self._require("floor contrast centring highpass", 0, 1)
+        check_fields(self, "side", 8, 256, whole=True)
+        check_fields(self, "scales", 1, 3, whole=True)
+        check_fields(self, "cells", 1, self.side, whole=True)
+        check_fields(self, "margin", 0, self.side / 4)
+        check_fields(self, "gamma power overlap", 0.1, 4)
+        check_fields(self, "colour_weight means_weight taper", 0, 10)
+        check_fields(self, "floor contrast centring highpass", 0, 1)
         object.__setattr__(self, "_weights", self._filters())
-
-    def _require(self, names: str, low: float, high: float, *, whole: bool = False) -> None:
-        for name in names.split():
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Integral if whole else numbers.Real) and low <= float(value) <= high):
-                noun = "an integer" if whole else "a number"
-                raise ValueError(f"{name} must be {noun} from {low:g} to {high:g}, not {value!r}")
 
     @abstractmethod
     def _filters(self) -> _Matrix:
@@ -145,73 +199,22 @@ class ConvolutionalMap(ABC):
     def _cells(self, fields: Tensor) -> Tensor:
         return _pool(fields, self.cells, self.overlap, self.margin / self.side)
 
-    def _finish(self, block: Tensor) -> Tensor:
-        """The steps of the table."""
-        block = (block + self.floor * block.mean((1, 2, 3), keepdim=True) + _QUIET).pow(self.power)
-        if self.contrast:
-            energy = block.square().mean(3, keepdim=True)
-            block = block * (energy + self.floor * energy.mean((1, 2), keepdim=True)).pow(-self.contrast / 2)
-        block = block - self.centring * block.mean(3, keepdim=True)
-        if self.highpass:
-            block = block - self.highpass * _pool(block, self.cells, 1.0)
-        fade = np.exp(-self.taper * (2 * _centres(self.cells) - 1) ** 2)
-        block = block - block.mean((1, 2, 3), keepdim=True)
-        return _standardised(block * block.new_tensor(np.outer(fade, fade)[..., None]))
-
-    def _rectify(self, responses: Tensor, rectifier: _Rectifier) -> list[Tensor]:
-        """The finished blocks of one set of responses."""
-        pooled = []
-        if rectifier != "modulus":
-            positive = responses.relu()
-            pooled.append(torch.cat([self._cells(positive), self._cells(positive - responses)], dim=3))
-        if rectifier != "phases":
-            pooled.append(self._cells(self._modulus(responses)))
-        return [self._finish(block) for block in pooled]
-
-    def _deeper(self, fine: Tensor) -> list[Tensor]:
+    def _second_order(self, fine: Tensor) -> list[Tensor]:
         """The blocks of a second layer, given the finest responses of the first."""
         return []
-
-    def _blocks(self, planes: Tensor) -> _Blocks:
-        brightness = planes.mean(1, keepdim=True)
-        fine = self._respond(brightness)
-        full = self._rectify(fine, self.fine) + self._deeper(fine)
-        for scale in range(1, self.scales):
-            full += self._rectify(self._respond(_resample(brightness, self.side // 2**scale)), self.coarse)
-        blocks, plain = [(1.0, block) for block in full], brightness
-        if planes.shape[1] > 1:
-            colour = _colour(planes)
-            responses = self._respond(_resample(colour, self.side // 2))
-            blocks += [(self.colour_weight, block) for block in self._rectify(responses, self.coarse)]
-            plain = torch.cat([brightness, 2 * colour], dim=1)
-        if self.means_weight:
-            blocks.append((self.means_weight, _standardised(self._cells(plain.permute(0, 2, 3, 1)))))
-        return blocks
-
-    def _prepare(self, images: Tensor) -> Tensor:
-        if images.ndim not in (3, 4) or 0 in images.shape[1:]:
-            raise ValueError(f"this map needs images of shape (m, H, W) or (m, C, H, W), not {tuple(images.shape)}")
-        if images.ndim == 4 and images.shape[3] <= 4 < images.shape[1]:
-            raise ValueError(f"this map needs the channels first, as (m, C, H, W), not {tuple(images.shape)}")
-        planes = (images if images.ndim == 4 else images[:, None]).float()
-        planes = _resample(planes - planes.amin((1, 2, 3), keepdim=True), self.side)
-        if self.align != "none":
-            planes = deskew_images(planes, resize=self.align == "resize")
-        planes = planes - planes.amin((1, 2, 3), keepdim=True)
-        return (planes / planes.amax((1, 2, 3), keepdim=True).clamp_min(1e-30)).pow(self.gamma)
 
     def _mirrored(self, block: Tensor, reflected: Tensor) -> Tensor:
         return block + reflected
 
     def __call__(self, images: Tensor) -> Tensor:
-        planes = self._prepare(images)
-        blocks = self._blocks(planes)
-        if self.mirror:
-            pairs = zip(blocks, self._blocks(planes.flip(3)), strict=True)
-            blocks = [(weight, self._mirrored(block, reflected)) for (weight, block), (_, reflected) in pairs]
-        parts = [block.flatten(1) * (weight / math.sqrt(math.prod(block.shape[1:]))) for weight, block in blocks]
-        rows = torch.cat(parts, dim=1) * (planes.amax((1, 2, 3)) > 0)[:, None]  # a blank picture gives exact zeros
-        return rows * (rows.square().mean(1, keepdim=True) + 1e-12).rsqrt()
+        return convolutional_features(self, images)
+
+
+def _check_wavelets(config: "WaveletMap") -> None:
+    check_fields(config, "angles", 2, 64, whole=True)
+    check_fields(config, "order", 1, 2, whole=True)
+    check_fields(config, "sigma elongation", 0.5, 4)
+    check_fields(config, "frequency", 0.1, 1)
 
 # %% ../../nbs/2_beyond/07a_convolutions.ipynb #ec544180
 _SECOND_GRID = 16  # the finest moduli are pooled to this many positions each way, before they are filtered again
@@ -228,10 +231,7 @@ class WaveletMap(ConvolutionalMap):
     order: int = 1
 
     def _filters(self) -> _Matrix:
-        self._require("angles", 2, 64, whole=True)
-        self._require("order", 1, 2, whole=True)
-        self._require("sigma elongation", 0.5, 4)
-        self._require("frequency", 0.1, 1)
+        _check_wavelets(self)
         wavelets = morlet(self.sigma, math.pi * self.frequency, self.elongation, self.angles).numpy()
         return np.concatenate([wavelets.real, wavelets.imag])
 
@@ -240,15 +240,24 @@ class WaveletMap(ConvolutionalMap):
         half = squares.shape[3] // 2
         return (squares[..., :half] + squares[..., half:]).sqrt()
 
-    def _deeper(self, fine: Tensor) -> list[Tensor]:
+    def _second_order(self, fine: Tensor) -> list[Tensor]:
         if self.order == 1:
             return []
         envelopes = _pool(self._modulus(fine), _SECOND_GRID, self.overlap).permute(0, 3, 1, 2)
-        return self._rectify(self._respond(envelopes), "modulus")
+        return _rectify(self, self._respond(envelopes), "modulus")
 
     def _mirrored(self, block: Tensor, reflected: Tensor) -> Tensor:
         """Reflection only permutes the wavelets, so the right half of the sum repeats the left."""
         return (block + reflected)[:, :, : (self.cells + 1) // 2]
+
+# %% ../../nbs/2_beyond/07a_convolutions.ipynb #80d1814c
+def random_filters(count: int, size: int, smoothing: float, seed: int) -> _Matrix:
+    """(count, size, size) filters, blurred by `smoothing` pixels."""
+    noise = frozen_stream("convolutions", seed).standard_normal((count, size, size))
+    blur = _windows(size, size, smoothing, 0.0) if smoothing else np.eye(size)
+    smooth = blur @ noise @ blur.T
+    centred = smooth - smooth.mean((1, 2), keepdims=True)
+    return np.asarray(centred / np.linalg.norm(centred, axis=(1, 2), keepdims=True))
 
 # %% ../../nbs/2_beyond/07a_convolutions.ipynb #452fb11d
 @dataclass(frozen=True, kw_only=True)
@@ -263,17 +272,13 @@ class RandomConvolutions(ConvolutionalMap):
     fine: _Rectifier = "modulus"
 
     def _filters(self) -> _Matrix:
-        self._require("filters", 2, 4096, whole=True)
-        self._require("size", 3, self.side, whole=True)
-        self._require("smoothing", 0, self.size)
-        self._require("seed", 0, math.inf, whole=True)
+        check_fields(self, "filters", 2, 4096, whole=True)
+        check_fields(self, "size", 3, self.side, whole=True)
+        check_fields(self, "smoothing", 0, self.size)
+        check_fields(self, "seed", 0, math.inf, whole=True)
         if self.size % 2 == 0:
             raise ValueError(f"size must be odd, not {self.size}")
-        noise = frozen_stream("convolutions", int(self.seed)).standard_normal((self.filters, self.size, self.size))
-        blur = _windows(self.size, self.size, self.smoothing, 0.0) if self.smoothing else np.eye(self.size)
-        smooth = blur @ noise @ blur.T
-        centred = smooth - smooth.mean((1, 2), keepdims=True)
-        return np.asarray(centred / np.linalg.norm(centred, axis=(1, 2), keepdims=True))
+        return random_filters(self.filters, self.size, self.smoothing, int(self.seed))
 
     def _modulus(self, responses: Tensor) -> Tensor:
         return responses.abs()

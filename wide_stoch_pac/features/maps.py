@@ -48,8 +48,8 @@ def paper_pixels(x: Tensor) -> Tensor:
     return (identity(x) - 0.1307) / 0.3081
 
 # %% ../../nbs/2_beyond/06_features.ipynb #ab000759
-def _planes(images: Tensor, user: str) -> Tensor:
-    """`images` as (b, C, H, W)."""
+def as_planes(images: Tensor, user: str) -> Tensor:
+    """`images` as (b, C, H, W), or a ValueError that says what `user` needs."""
     if images.ndim not in (3, 4) or 0 in images.shape[1:]:
         raise ValueError(f"{user} needs images of shape (m, H, W) or (m, C, H, W), not {tuple(images.shape)}")
     if images.ndim == 4 and images.shape[3] <= 4 < images.shape[1]:
@@ -70,26 +70,25 @@ def _resample(planes: Tensor, r: Tensor, c: Tensor) -> Tensor:
     background = planes.amin((2, 3), keepdim=True)
     return functional.grid_sample(planes - background, grid, align_corners=False) + background
 
-
+# %% ../../nbs/2_beyond/06_features.ipynb #fd616573
 def deskew_images(images: Tensor, *, resize: bool = False) -> Tensor:
     """Images sheared upright, centred and optionally resized, each by its own moments. Channels move together."""
-    planes = _planes(images, "deskewing")
-    r, c = _axes(planes)
-    ink = (planes - planes.amin((2, 3), keepdim=True)).sum(1)
+    x = as_planes(images, "deskewing")
+    r, c = _axes(x)
+    ink = (x - x.amin((2, 3), keepdim=True)).sum(1)
     ink = ink / ink.sum((1, 2), keepdim=True).clamp_min(torch.finfo(ink.dtype).tiny)
     mass, moment = ink.sum(2), (ink * c).sum(2)  # of each row of pixels
-    mean_r, mean_c = (mass * r).sum(1, keepdim=True), moment.sum(1, keepdim=True)
-    variance = (mass * (r - mean_r).square()).sum(1, keepdim=True)
-    covariance = ((moment - mass * mean_c) * (r - mean_r)).sum(1, keepdim=True)
-    shear = (covariance / variance.clamp_min(1e-3)).clamp(-2, 2)
+    r_bar, c_bar = (mass * r).sum(1, keepdim=True), moment.sum(1, keepdim=True)
+    var_r = (mass * (r - r_bar).square()).sum(1, keepdim=True)
+    cov = ((moment - mass * c_bar) * (r - r_bar)).sum(1, keepdim=True)
+    alpha = (cov / var_r.clamp_min(1e-3)).clamp(-2, 2)
     if resize:
-        spread_c = (ink.sum(1) * (c - mean_c).square()).sum(1, keepdim=True)
-        across = spread_c - shear * (2 * covariance - shear * variance)  # the columns' variance once upright
-        zoom_r = 5 * variance.clamp_min(0.25).sqrt() / len(r)
-        zoom_c = 5 * across.clamp_min(0.25).sqrt() / len(c)
-        r, c = zoom_r * r, (zoom_c.sqrt() * c)[:, None]
-    source_r, source_c = (r + mean_r)[:, :, None], (mean_c + shear * r)[:, :, None] + c
-    return _resample(planes, source_r, source_c).reshape(images.shape)
+        var_c = (ink.sum(1) * (c - c_bar).square()).sum(1, keepdim=True)
+        var_upright = var_c - alpha * (2 * cov - alpha * var_r)  # the variance of c′
+        s_r = 5 * var_r.clamp_min(0.25).sqrt() / len(r)
+        s_c = 5 * var_upright.clamp_min(0.25).sqrt() / len(c)
+        r, c = s_r * r, (s_c.sqrt() * c)[:, None]
+    return _resample(x, (r + r_bar)[:, :, None], (c_bar + alpha * r)[:, :, None] + c).reshape(images.shape)
 
 
 def deskew(x: Tensor) -> Tensor:
@@ -177,7 +176,7 @@ def distort(images: Tensor, generator: torch.Generator, strength: float = 1.0) -
     """Each image under its own small random affine and elastic distortion. The defaults suit digits."""
     if not 0 <= strength < math.inf:
         raise ValueError(f"strength must be finite and at least 0, not {strength}")
-    planes = _planes(images, "distort")
+    planes = as_planes(images, "distort")
     count, _, height, width = planes.shape
     uniform = torch.rand(6, count, 1, 1, generator=generator, device=generator.device).to(planes)
     normal = torch.randn(2, count, 5, 5, generator=generator, device=generator.device).to(planes)

@@ -10,6 +10,7 @@ import functools
 import math
 import numbers
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -32,7 +33,8 @@ def morlet(sigma: float, frequency: float, elongation: float, angles: int) -> Te
     envelope = torch.exp(-distance.square() / 2) * (distance <= _SUPPORT + 1e-9)
     envelope /= envelope.sum((1, 2), keepdim=True)
     wave = torch.exp(1j * frequency * along)
-    return envelope * (wave - (envelope * wave.real).sum((1, 2), keepdim=True))
+    beta = (envelope * wave.real).sum((1, 2), keepdim=True)
+    return envelope * (wave - beta)
 
 # %% ../../nbs/2_beyond/07_scattering.ipynb #0f532993
 @functools.lru_cache(maxsize=64)
@@ -44,10 +46,20 @@ def _kernels(
     return torch.cat([wavelets.real, wavelets.imag]).to(device, dtype, copy=True, memory_format=torch.channels_last)
 
 
-def _convolve(planes: Tensor, kernels: Tensor, step: int) -> Tensor:
-    """Responses at every `step`-th pixel, with zeros beyond the frame: (n, H, W) to (n, H/step, W/step, 2·angles)."""
+def _step(config: "Scattering", j: int) -> int:
+    """The spacing of the pixels at which scale j is computed: a power of 2 that wavelet and pooling both allow."""
+    limit = min(config.dilation**j, 1.6 * config.pool_sigma) if config.subsample else 1
+    return 1 << max(0, math.floor(math.log2(limit) + 1e-9))
+
+
+def _convolve(config: "Scattering", x: Tensor, j: int, angles: int, after: int = 0) -> Tensor:
+    """x * ψ at scale j, with zeros beyond the frame, as (n, rows, columns, 2·angles). x is sampled as scale `after`."""
+    spacing = _step(config, after)
+    size = config.dilation**j / spacing
+    bank = _kernels(config.sigma * size, config.frequency / size, config.elongation, angles, x.dtype, x.device)
     # conv2d correlates; as ψ(−u) is the conjugate of ψ(u), this is the conjugate of the convolution.
-    return functional.conv2d(planes[:, None], kernels, stride=step, padding=kernels.shape[-1] // 2).permute(0, 2, 3, 1)
+    response = functional.conv2d(x[:, None], bank, stride=_step(config, j) // spacing, padding=bank.shape[-1] // 2)
+    return response.permute(0, 2, 3, 1)
 
 
 def _modulus(parts: Tensor) -> Tensor:
@@ -67,18 +79,91 @@ def _profile(
     return (weights * (step / (sigma * math.sqrt(2 * math.pi)))).to(device, dtype)
 
 
-def _pool(fields: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """(n, H, W, angles) to (n, angles, len(rows), len(columns))."""
+def _pool(config: "Scattering", frame: tuple[int, ...], fields: Tensor, j: int) -> Tensor:
+    """fields * w on the pooling grid of a frame: (n, H, W, angles) at scale j, to (n, angles, rows, columns)."""
+    cells = [math.ceil((size - 2 * config.margin) / config.stride - 1e-9) for size in frame]
+    rows, columns = (
+        _profile(size, _step(config, j), count, config.stride, config.pool_sigma, fields.dtype, fields.device)
+        for size, count in zip(frame, cells, strict=True)
+    )
     n, height, width, angles = fields.shape
     pooled = rows.expand(n, -1, -1) @ fields.reshape(n, height, width * angles)
     return pooled.view(n, len(rows), width, angles).permute(0, 3, 1, 2) @ columns.T
 
+# %% ../../nbs/2_beyond/07_scattering.ipynb #a50488aa
+_Coefficients = dict[tuple[int, ...] | str, Tensor]
+
+
+def scatter(config: "Scattering", x: Tensor) -> _Coefficients:
+    """S₀, S₁ and S₂ of (n, H, W) planes, under the keys (), (j,) and (j, j′), and the "phases"."""
+    convolve, pool = functools.partial(_convolve, config), functools.partial(_pool, config, x.shape[1:])
+    S: _Coefficients = {(): pool(x[..., None], 0)} if config.lowpass else {}
+    for j in range(config.scales):
+        response = convolve(x, j, config.angles)
+        if config.phases and j == 0:
+            positive = response.relu()
+            S["phases"] = torch.cat([pool(positive, j), pool(positive - response, j)], dim=1)
+        envelope = _modulus(response)
+        S[j,] = pool(envelope, j)
+        for j_prime in range(j + 1, config.scales) if config.order == 2 else ():
+            planes = envelope.permute(0, 3, 1, 2).flatten(0, 1)  # each angle becomes an image
+            S[j, j_prime] = pool(_modulus(convolve(planes, j_prime, config.second_angles, after=j)), j_prime)
+    return S
+
+# %% ../../nbs/2_beyond/07_scattering.ipynb #3accb6e8
+def scattering_features(config: "Scattering", S: _Coefficients) -> Tensor:
+    """Steps 1 to 7, from blocks of shape (b, sources, angles, rows, columns) to rows (b, p). S₀ skips steps 2 to 6."""
+    blocks = []
+    for path, block in S.items():
+        block = (block + config.floor * block.mean((1, 2, 3, 4), keepdim=True)).pow(config.power)  # step 1
+        rows = standardise(_sharpen(config, block, path == "phases") if path else block)
+        blocks.append(rows * ((1 if path else config.lowpass) / math.sqrt(rows.shape[1])))  # step 7
+    return standardise(torch.cat(blocks, dim=1))
+
+
+def _sharpen(config: "Scattering", block: Tensor, phases: bool) -> Tensor:
+    if config.local_power:  # step 2, with a floor so that empty places are not amplified
+        energy = block.square().mean((1, 2), keepdim=True)
+        energy = energy + 0.2 * energy.mean((3, 4), keepdim=True)
+        block = block * energy.clamp_min(1e-30).pow(-config.local_power / 2)
+    block = block - config.centring * block.mean(2, keepdim=True)  # step 3
+    if phases:  # each phase also loses half of the mean that it has left
+        block = block - block.unflatten(2, (4, -1)).mean(3).repeat_interleave(config.angles, dim=2) / 2
+    if config.highpass:  # step 4, with a blur 1.7 times as wide as the pooling
+        blur = 1.7 * config.pool_sigma / config.stride
+        rows, columns = (_profile(n, 1, n, 1.0, blur, block.dtype, block.device) for n in block.shape[3:])
+        block = block - config.highpass * ((block @ columns.T).mT @ rows.T).mT
+    if config.line_centring:  # step 5
+        block = block - config.line_centring * block.mean(4, keepdim=True)
+        block = block - config.line_centring / 2 * block.mean(3, keepdim=True)
+    r, c = ((2 * torch.arange(n, device=block.device) + 1) / n - 1 for n in block.shape[3:])
+    return block * torch.exp(-config.taper * (c.square() + r[:, None].square() / 2))  # step 6
+
 # %% ../../nbs/2_beyond/07_scattering.ipynb #b3f5daf8
 _CPU_CHUNK = 25_000  # pixels that a thread convolves at once; more would push the responses out of the cache
-_CONTRAST_FLOOR = 0.2  # of the mean energy, added to each position's so that empty places are not amplified
-_BLUR = 1.7  # the width of the high-pass, over that of the pooling
 
 
+def _check_images(config: "Scattering", images: Tensor) -> None:
+    if images.ndim not in (3, 4) or 0 in images.shape[1:]:
+        raise ValueError(f"scattering needs images of shape (m, H, W) or (m, C, H, W), not {tuple(images.shape)}")
+    height, width = images.shape[-2:]
+    least = math.floor(max(4, 2 * config.margin, 2 * config.sigma * config.dilation ** (config.scales - 1))) + 1
+    if min(height, width) < least:
+        raise ValueError(
+            f"this scattering needs images of at least {least} × {least} pixels, not {height} × {width}; "
+            "put channels before rows and columns, or use fewer scales"
+        )
+
+
+def check_fields(config: object, names: str, low: float, high: float, *, whole: bool = False) -> None:
+    """Raise a ValueError unless each of these fields, named with spaces between, is a number from `low` to `high`."""
+    for name in names.split():
+        value = getattr(config, name)
+        if not (isinstance(value, numbers.Integral if whole else numbers.Real) and low <= cast(float, value) <= high):
+            field, noun = f"{type(config).__name__}'s {name}", "an integer" if whole else "a number"
+            raise ValueError(f"{field} must be {noun} from {low:g} to {high:g}, not {value!r}")
+
+# %% ../../nbs/2_beyond/07_scattering.ipynb #8d92ccbe
 @dataclass(frozen=True)
 class Scattering:
     """A wavelet scattering feature map, from images (b, H, W) or (b, C, H, W) to (b, p). Lengths are in pixels."""
@@ -109,86 +194,34 @@ class Scattering:
     taper: float = 0.0
 
     def __post_init__(self) -> None:
-        def require(names: str, kind: type, low: float, high: float) -> None:
-            for name in names.split():
-                value = getattr(self, name)
-                if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
-                    noun = "an integer" if kind is numbers.Integral else "a number"
-                    raise ValueError(f"Scattering's {name} must be {noun} from {low:g} to {high:g}, not {value!r}")
-
-        require("order", numbers.Integral, 1, 2)
-        require("scales", numbers.Integral, self.order, 6)  # the second order needs a coarser scale
-        require("angles second_angles", numbers.Integral, 2, 64)
-        require("sigma pool_sigma stride", numbers.Real, 0.5, 256)
-        require("elongation", numbers.Real, 0.5, 4)
-        require("dilation", numbers.Real, 1, 4)
-        require("frequency power gamma", numbers.Real, 0.01, math.pi)
-        require("floor centring highpass line_centring", numbers.Real, 0, 1)
-        require("local_power", numbers.Real, 0, 2)
-        require("margin lowpass taper", numbers.Real, 0, 100)
+        check_fields(self, "order", 1, 2, whole=True)
+        check_fields(self, "scales", self.order, 6, whole=True)  # the second order needs a coarser scale
+        check_fields(self, "angles second_angles", 2, 64, whole=True)
+        check_fields(self, "sigma pool_sigma stride", 0.5, 256)
+        check_fields(self, "elongation", 0.5, 4)
+        check_fields(self, "dilation", 1, 4)
+        check_fields(self, "frequency power gamma", 0.01, math.pi)
+        check_fields(self, "floor centring highpass line_centring", 0, 1)
+        check_fields(self, "local_power", 0, 2)
+        check_fields(self, "margin lowpass taper", 0, 100)
         if self.resize and not self.deskew:
             raise ValueError("Scattering's resize must be used with deskew=True")
 
-    def _cells(self, size: int) -> int:
-        return math.ceil((size - 2 * self.margin) / self.stride - 1e-9)
-
-    def _step(self, j: int) -> int:
-        """The spacing of the pixels at which scale j is computed: a power of 2 that wavelet and pooling both allow."""
-        limit = min(self.dilation**j, 1.6 * self.pool_sigma) if self.subsample else 1
-        return 1 << max(0, math.floor(math.log2(limit) + 1e-9))
-
-    def _respond(self, planes: Tensor, spacing: int, j: int, angles: int) -> Tensor:
-        """The responses at scale j of planes whose samples lie `spacing` pixels apart."""
-        size = self.dilation**j / spacing
-        bank = _kernels(self.sigma * size, self.frequency / size, self.elongation, angles, planes.dtype, planes.device)
-        return _convolve(planes, bank, self._step(j) // spacing)
-
-    def _scatter(self, planes: Tensor) -> dict[tuple[int, ...] | str, Tensor]:
-        """The pooled coefficients of (n, H, W) planes, for each path of scales."""
-
-        def pool(fields: Tensor, step: int) -> Tensor:
-            rows, columns = (
-                _profile(size, step, self._cells(size), self.stride, self.pool_sigma, planes.dtype, planes.device)
-                for size in planes.shape[1:]
-            )
-            return _pool(fields, rows, columns)
-
-        paths: dict[tuple[int, ...] | str, Tensor] = {(): pool(planes[..., None], 1)} if self.lowpass else {}
-        for j in range(self.scales):
-            parts = self._respond(planes, 1, j, self.angles)
-            if self.phases and j == 0:
-                positive = parts.relu()
-                paths["phases"] = torch.cat([pool(positive, 1), pool(positive - parts, 1)], dim=1)
-            first = _modulus(parts)
-            paths[j,] = pool(first, self._step(j))
-            for coarser in range(j + 1, self.scales) if self.order == 2 else ():
-                envelopes = first.permute(0, 3, 1, 2).flatten(0, 1)
-                second = _modulus(self._respond(envelopes, self._step(j), coarser, self.second_angles))
-                paths[j, coarser] = pool(second, self._step(coarser))
-        return paths
-
     @torch.no_grad()
-    def coefficients(self, images: Tensor) -> dict[tuple[int, ...] | str, Tensor]:
+    def coefficients(self, images: Tensor) -> _Coefficients:
         """S₀, S₁ and S₂ under the keys (), (j,) and (j, j′), each of shape (b, sources, angles, rows, columns).
 
         The sources are the image's channels, or for S₂ every pair of a channel and a first angle. The key "phases"
         holds four sets of angles: the positive parts of the real and imaginary responses, then the negative parts.
         """
-        if images.ndim not in (3, 4) or 0 in images.shape[1:]:
-            raise ValueError(f"scattering needs images of shape (m, H, W) or (m, C, H, W), not {tuple(images.shape)}")
+        _check_images(self, images)
         height, width = images.shape[-2:]
-        least = math.floor(max(4, 2 * self.margin, 2 * self.sigma * self.dilation ** (self.scales - 1))) + 1
-        if min(height, width) < least:
-            raise ValueError(
-                f"this scattering needs images of at least {least} × {least} pixels, not {height} × {width}; "
-                "put channels before rows and columns, or use fewer scales"
-            )
         # cuDNN rounds float32 convolutions to ten bits by default, which would make features depend on the device.
         images = images.to(torch.float64 if images.is_cuda else torch.float32)
         planes = (deskew_images(images, resize=self.resize) if self.deskew else images).reshape(-1, height, width)
         planes = (planes - planes.amin((1, 2), keepdim=True)).pow_(self.gamma)
         pixels = _CPU_CHUNK * (torch.get_num_threads() if planes.is_cpu else 128)
-        chunks = [self._scatter(chunk) for chunk in planes.split(max(1, pixels // (height * width)))]
+        chunks = [scatter(self, chunk) for chunk in planes.split(max(1, pixels // (height * width)))]
         channels = math.prod(images.shape[1:-2])
         return {
             path: torch.cat([chunk[path] for chunk in chunks])
@@ -197,33 +230,9 @@ class Scattering:
             for path in chunks[0]
         }
 
-    def _sharpen(self, block: Tensor, phases: bool) -> Tensor:
-        """Steps 2 to 6."""
-        if self.local_power:
-            energy = block.square().mean((1, 2), keepdim=True)
-            energy = energy + _CONTRAST_FLOOR * energy.mean((3, 4), keepdim=True)
-            block = block * energy.clamp_min(1e-30).pow(-self.local_power / 2)
-        block = block - self.centring * block.mean(2, keepdim=True)
-        if phases:  # each phase also loses half of the mean that it has left
-            block = block - block.unflatten(2, (4, -1)).mean(3).repeat_interleave(self.angles, dim=2) / 2
-        if self.highpass:
-            blur = _BLUR * self.pool_sigma / self.stride
-            rows, columns = (_profile(n, 1, n, 1.0, blur, block.dtype, block.device) for n in block.shape[3:])
-            block = block - self.highpass * ((block @ columns.T).mT @ rows.T).mT
-        if self.line_centring:
-            block = block - self.line_centring * block.mean(4, keepdim=True)
-            block = block - self.line_centring / 2 * block.mean(3, keepdim=True)
-        r, c = ((2 * torch.arange(n, device=block.device) + 1) / n - 1 for n in block.shape[3:])
-        return block * torch.exp(-self.taper * (c.square() + r[:, None].square() / 2))
-
     def __call__(self, images: Tensor) -> Tensor:
         """The features: rows with mean 0 and mean square 1, or zeros for a blank image."""
-        blocks = []
-        for path, block in self.coefficients(images).items():
-            block = (block + self.floor * block.mean((1, 2, 3, 4), keepdim=True)).pow(self.power)
-            rows = standardise(self._sharpen(block, path == "phases") if path else block)
-            blocks.append(rows * ((1 if path else self.lowpass) / math.sqrt(rows.shape[1])))
-        return standardise(torch.cat(blocks, dim=1))
+        return scattering_features(self, self.coefficients(images))
 
 # %% ../../nbs/2_beyond/07_scattering.ipynb #045e84f0
 _SHARED = Scattering(angles=4, phases=True, sigma=0.9, elongation=1.0, dilation=3.0, power=0.2, highpass=0.7)
