@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from wide_stoch_pac.data import datasets
-from wide_stoch_pac.data.datasets import load_dataset, read_idx, read_idx_folder, read_npz, toy_clusters
+from wide_stoch_pac.data.array_files import read_idx, read_idx_folder, read_npz
+from wide_stoch_pac.data.datasets import load_dataset, toy_clusters
 
 CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f8": 0x0E}
 IMAGES = np.random.RandomState(0).randint(256, size=(10, 28, 28)).astype("u1")

@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset, default_collate
 
-from wide_stoch_pac.data.datasets import read_npz
+from wide_stoch_pac.data.array_files import read_npz
 from wide_stoch_pac.data.inputs import as_examples
-from wide_stoch_pac.pictures.folders import find_pictures, read_folder, read_pictures
+from wide_stoch_pac.data.paths import read_folder
+from wide_stoch_pac.pictures.folders import find_pictures, read_pictures
 
 pytestmark = pytest.mark.filterwarnings("error")
 

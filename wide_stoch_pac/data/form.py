@@ -16,7 +16,7 @@ def channels_first(x: Tensor) -> Tensor:
     """Pictures of shape (m, H, W, C) as (m, C, H, W). Anything else is returned as it is."""
     return x.permute(0, 3, 1, 2) if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1] else x
 
-
+# %% ../../nbs/4_library/data/form.ipynb #03a441b1
 _FLATTENED = 64  # a row of at least this many numbers may be a picture
 
 
@@ -42,6 +42,33 @@ def _are_divided_bytes(x: Tensor) -> bool:
         return False
     scaled = 255 * x[:256].float()
     return bool((scaled - scaled.round()).abs().max() < 1e-3)
+
+# %% ../../nbs/4_library/data/form.ipynb #eb5ac817
+def _other_white(form: "Form", x: Tensor) -> int | None:
+    """The value of white in x, if x is on the other scale than the training data was."""
+    floats, trained_on_floats = x.is_floating_point(), "float" in form.dtype
+    if floats and not trained_on_floats:
+        binarised = form.divisor == 255 and _white(x) == 1
+        return 1 if binarised or _are_divided_bytes(x) else None
+    if trained_on_floats and not floats:
+        dark_bytes = x.dtype == torch.uint8 and x.ndim > 2 and len(x) > 0 and bool(x.max() > 1)
+        return 255 if form.white == 1 and (dark_bytes or _are_bytes(x)) else None
+    if x.ndim > 2 and ((form.white == 1 and _are_bytes(x)) or (form.white == 255 and _are_divided_bytes(x))):
+        raise ValueError(
+            f"the run was trained on pictures from 0 to {form.white}, and these seem to run from 0 to "
+            f"{256 - form.white}; rescale them"
+        )
+    return None
+
+# %% ../../nbs/4_library/data/form.ipynb #eab3c2a1
+def _reshaped(form: "Form", x: Tensor) -> Tensor:
+    wanted = form.canonical_shape
+    for view in (x, channels_first(x), x.movedim(1, -1) if x.ndim == 4 else x):
+        found = tuple(view.shape[1:])
+        same_grey = min(len(found), len(wanted)) > 1 and (found == (1, *wanted) or (1, *found) == wanted)
+        if found == wanted or same_grey:
+            return view.reshape(len(x), *wanted)
+    raise ValueError(f"each example must have shape {form.shape}, as in training, not {tuple(x.shape[1:])}")
 
 # %% ../../nbs/4_library/data/form.ipynb #c18d2d30
 @dataclass(frozen=True)
@@ -70,36 +97,11 @@ class Form:
 
     def __call__(self, x: Tensor) -> Tensor:
         """x in the canonical form. Pictures are float32; other numbers, such as timestamps, may need float64."""
-        x = self._reshaped(x)
-        white_now = self._white_of(x)
+        x = _reshaped(self, x)
+        white_now = _other_white(self, x)
         is_picture = len(self.shape) > 1 and self.white is not None
         x = x.float() if is_picture or x.element_size() <= 2 or x.dtype == torch.float32 else x.double()
         if white_now == 1:
             return x if self.divisor == 255 else (255 * x).round()
         divisor = 255 if white_now == 255 else self.divisor
         return x if divisor == 1 else x / divisor
-
-    def _reshaped(self, x: Tensor) -> Tensor:
-        shape, wanted = tuple(x.shape[1:]), self.canonical_shape
-        for view in (x, channels_first(x), x.movedim(1, -1) if x.ndim == 4 else x):
-            found = tuple(view.shape[1:])
-            same_grey = min(len(found), len(wanted)) > 1 and (found == (1, *wanted) or (1, *found) == wanted)
-            if found == wanted or same_grey:
-                return view.reshape(len(x), *wanted)
-        raise ValueError(f"each example must have shape {self.shape}, as in training, not {shape}")
-
-    def _white_of(self, x: Tensor) -> int | None:
-        """The value of white in x, if x is on the other scale than the training data was."""
-        floats, trained_on_floats = x.is_floating_point(), "float" in self.dtype
-        if floats and not trained_on_floats:
-            binarised = self.divisor == 255 and _white(x) == 1
-            return 1 if binarised or _are_divided_bytes(x) else None
-        if trained_on_floats and not floats:
-            dark_bytes = x.dtype == torch.uint8 and x.ndim > 2 and len(x) > 0 and bool(x.max() > 1)
-            return 255 if self.white == 1 and (dark_bytes or _are_bytes(x)) else None
-        if x.ndim > 2 and ((self.white == 1 and _are_bytes(x)) or (self.white == 255 and _are_divided_bytes(x))):
-            raise ValueError(
-                f"the run was trained on pictures from 0 to {self.white}, and these seem to run from 0 to "
-                f"{256 - self.white}; rescale them"
-            )
-        return None

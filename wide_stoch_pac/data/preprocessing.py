@@ -14,94 +14,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.checks import warn
 from ..base.names import name_of
 from ..base.runtime import full_precision
-from .form import Form, channels_first
+from .adapters import PictureAdapter, adapter_of, fixed_adapter, learnt_adapter
+from .form import Form
 from .independence import check_independent
-from .inputs import Examples, as_examples, as_pictures, is_frame
+from .inputs import Examples
+from ..features.lazy_examples import LazyExamples
 from ..features.maps import FEATURES, FeatureMap, apply_features, distort, identity
-from ..pictures.collection import Pictures
-from ..pictures.decoding import LEAST_SIDE, MOST_SIDE, Framing
+from ..pictures.decoding import Framing
 
 if TYPE_CHECKING:  # the encoder needs pandas, which images and arrays can do without
-    from pandas import DataFrame
-
     from wide_stoch_pac.tables.encoding import Scaler, TableEncoder
     from wide_stoch_pac.tables.schema import Schema
 
-# %% ../../nbs/4_library/data/preprocessing.ipynb #f320eff4
-def is_built_in(features: object) -> bool:
-    """Is this feature map the library's, or a variant of one?"""
-    return isinstance(features, str) or getattr(features, "__module__", "").startswith("wide_stoch_pac.")
-
-
-def _form(x: Examples, features: str | FeatureMap, as_given: bool) -> Form | None:
-    if isinstance(x, Pictures):
-        return Form("uint8", x.framing.stored_shape, 255)
-    return Form.of(x, as_given or not is_built_in(features)) if isinstance(x, Tensor) else None
-
-
+# %% ../../nbs/4_library/data/preprocessing.ipynb #ba72e04e
 @dataclass(frozen=True)
-class Preprocessor:
-    """Maps raw examples to the rows that the network is fed. `shape` is that of one example in canonical form.
-
-    A table has no `form`, and neither has a run saved by version 0.1, which takes numbers as they come, in float32.
-    A run that was trained on `Pictures` has their `framing`, and brings every later picture to it.
-    """
-
+class _Steps:
     shape: tuple[int, ...]
     features: str | FeatureMap
     encoder: "TableEncoder | None" = None
     scaler: "Scaler | None" = None
     form: Form | None = None
     seed: int | None = None  # for a built-in map that is random
-    witness: tuple[float, ...] = field(default=(), repr=False)  # what a custom map made of a made-up example
+    witness: tuple[float, ...] = field(default=(), repr=False)  # a custom map's features for a fixed test pattern
     schema: "Schema | None" = None  # how a table is read, ahead of its encoder
     framing: Framing | None = None
-
-    @classmethod
-    def fixed(
-        cls,
-        x: Examples,
-        features: str | FeatureMap,
-        device: str | torch.device = "cpu",
-        *,
-        as_given: bool = False,
-        seed: int = 0,
-    ) -> "Preprocessor":
-        """Preprocessing for a data-free prior. No value in x affects what it makes of examples like them."""
-        if form := _form(x, features, as_given):
-            random = isinstance(features, str) and hasattr(FEATURES[features], "seed")
-            framing = x.framing if isinstance(x, Pictures) else None
-            steps = cls(form.canonical_shape, features, form=form, seed=seed if random else None, framing=framing)
-            return steps._checked(x, device)
-        from wide_stoch_pac.tables.encoding import TableEncoder
-
-        return cls(x.shape[1:], features, TableEncoder.unfitted(cast("DataFrame", x)))._checked(x, device)
-
-    @classmethod
-    def learn(
-        cls, x: Examples, features: str | FeatureMap, device: torch.device, *, ramps: bool = False, seed: int = 0
-    ) -> tuple["Preprocessor", Tensor]:
-        """Preprocessing fitted on the prior's rows x, and what it makes of them. `ramps` are for tables."""
-        if isinstance(x, Tensor | Pictures):
-            return cls.fixed(x, features, device, seed=seed).refitted(x, device, ramps)
-        from wide_stoch_pac.tables.encoding import TableEncoder
-
-        encoded = cls(x.shape[1:], features, TableEncoder.fit(x, ramps=ramps, remember=True))._checked(x, device)
-        return encoded, encoded(x, device)
-
-    def refitted(self, x: object, device: torch.device, ramps: bool) -> tuple["Preprocessor", Tensor]:
-        """The same steps fitted afresh on the rows x, and what they make of them."""
-        from wide_stoch_pac.tables.encoding import Scaler
-
-        canonical = self.conform(x)
-        if is_frame(canonical):
-            return self.learn(canonical, self.features, device, ramps=ramps)
-        rows = self._unscaled(canonical, device).cpu().numpy()
-        scaler = Scaler.fit(rows, per_column=canonical.ndim == 2, ramps=ramps)  # an image's features share one unit
-        return replace(self, scaler=scaler), torch.from_numpy(scaler(rows)).to(device)
 
     @property
     def function(self) -> FeatureMap:
@@ -112,8 +50,16 @@ class Preprocessor:
         found = FEATURES[self.features]
         if self.seed is not None:
             found = cast(FeatureMap, replace(cast(Any, found), seed=self.seed))
-        backbone = None if self.framing is None else self.framing.backbone
-        return found if backbone is None else backbone.before(found, device)
+        return adapter_of(self).ahead_of(found, device)
+
+    @property
+    def canonical(self) -> bool:
+        """Are pictures put in the library's form, and not left in the user's?"""
+        return self.form is not None and not self.form.as_given
+
+    @property
+    def has_ramps(self) -> bool:
+        return not all(step is None or step.fits_format_1 for step in (self.encoder, self.scaler))
 
     @property
     def fits_format_1(self) -> bool:
@@ -125,119 +71,24 @@ class Preprocessor:
         needs_digits = self.form.dtype != "float32" and any(abs(mean) > 1000 * scale for mean, scale in pairs)
         return not (converted or needs_digits or self.has_ramps)
 
-    @property
-    def has_ramps(self) -> bool:
-        return not all(step is None or step.fits_format_1 for step in (self.encoder, self.scaler))
-
-    @property
-    def canonical(self) -> bool:
-        """Are pictures put in the library's form, and not left in the user's?"""
-        return self.form is not None and not self.form.as_given
-
-    def _checked(self, x: Examples, device: str | torch.device) -> "Preprocessor":
-        if isinstance(self.features, str):
-            return self
-        if not callable(self.features):
-            raise ValueError(f"features must be a name or a callable, not {self.features!r}")
-        canonical = self.conform(x)
-        if isinstance(canonical, Pictures):
-            canonical = canonical[:: math.ceil(len(canonical) / 32)]
-        with full_precision():
-            check_independent(self._function_on(device), self.numbers(canonical), device=device)
-        return replace(self, witness=self._testimony(device))
-
-    def _testimony(self, device: str | torch.device) -> tuple[float, ...]:
-        """Up to 32 of the map's features for a fixed pattern, or none if the map cannot take that."""
-        shape = self.shape if self.encoder is None else (self.encoder.width,)
-        pattern = (torch.arange(1, math.prod(shape) + 1) * 0.618034).frac().view(1, *shape)
-        try:
-            with full_precision():
-                (found,) = apply_features(self._function_on(device), pattern, device=device)
-        except (ValueError, RuntimeError, IndexError, AssertionError):
-            return ()
-        return tuple(found[:: math.ceil(len(found) / 32)].tolist())
-
-    def check_map(self, device: str | torch.device = "cpu") -> None:
-        """Raise a ValueError if a backbone or a custom feature map is plainly not the one that was certified."""
-        if self.framing is not None:
-            self._function_on(device)
-        if self.witness and not isinstance(self.features, str):
-            now, slack = self._testimony(device), 1e-2 * max(map(abs, self.witness))
-            if len(now) != len(self.witness) or not np.allclose(now, self.witness, rtol=0, atol=slack):
-                raise ValueError("the feature map is not the one that was certified: it gives other features")
-
+# %% ../../nbs/4_library/data/preprocessing.ipynb #5f6031d9
+class _Pipeline(_Steps):
     def examples(self, x: object, y: object = None, *, held_out: bool = False) -> tuple[Examples, Any]:
         """`as_examples`, with pictures left for this run's framing. `held_out` takes a folder's test part."""
-        given, labels = as_examples(
-            x, y, exact=True, pictures=self.framing is not None, held_out=held_out, as_stored=self.form is None
-        )
-        if self.framing is not None and not is_frame(given):
-            return as_pictures(given).framed(self.framing), labels
-        return given, labels
+        return adapter_of(self).examples(x, y, held_out=held_out)
 
     def conform(self, x: object) -> Examples:
         """x in canonical form: a frame of the training columns in their order, or examples of the training shape."""
-        given, _ = as_examples(
-            x, exact=True, pictures=self.framing is not None, labelled=False, as_stored=self.form is None
-        )
-        if self.framing is not None:
-            return as_pictures(given).framed(self.framing)
-        if isinstance(given, Pictures):
-            given = self._like_the_arrays(given)
-        if self.schema is not None:
-            given = self.schema.applied(given)
-        if is_frame(given):
-            if self.encoder is not None:
-                order = {name: place for place, name in enumerate(self.encoder.columns)}
-                places = [(order[name], i) for i, name in enumerate(map(str, given.columns)) if name in order]
-                return given.iloc[:, [i for _, i in sorted(places)]]
-            given, _ = as_examples(given.to_numpy(), exact=True)
-        numbers = cast(Tensor, given)
-        if self.form is not None:
-            return self.form(numbers)
-        if (shape := tuple(numbers.shape[1:])) != self.shape:
-            raise ValueError(f"each example must have shape {self.shape}, as in training, not {shape}")
-        if self.encoder is None:
-            return self._guessed_form()(numbers).float()
-        from pandas import DataFrame
-
-        return DataFrame(numbers.cpu().double().numpy(), columns=self.encoder.columns)
-
-    def _like_the_arrays(self, pictures: Pictures) -> Tensor:
-        """Pictures, at the size and on the scale of the arrays on which the run was trained."""
-        form = self.form or self._guessed_form()
-        *channels, height, width = (0, *channels_first(torch.empty(0, *self.shape)).shape[1:])
-        suits = channels in ([0], [0, 1], [0, 3]) and all(LEAST_SIDE <= side <= MOST_SIDE for side in (height, width))
-        if not suits or self.encoder is not None:
-            raise ValueError(f"the run takes examples of shape {self.shape}, which are not grey or colour pictures")
-        if self.form is not None and (form.white is None or (form.white == 1 and "float" not in form.dtype)):
-            raise ValueError("the run was trained on arrays that were not plain pixels; prepare these as those were")
-        framing = Framing((height, width), colour=channels == [0, 3])
-        if pictures.common_size != framing.size or pictures.framing.colour > framing.colour:
-            warn(f"The run was trained on arrays, so the pictures were brought to their {framing}.")
-        pixels = pictures.framed(framing).map(lambda batch: (255 * batch).round().byte(), "reading")
-        if self.form is None:
-            pixels = (pixels.movedim(1, -1) if self.shape[-1] == 3 else pixels).reshape(-1, *self.shape)
-        return pixels if form.white == 255 else pixels / 255
-
-    def _guessed_form(self) -> Form:
-        """Version 0.1 saved no form, but a scaler that was fitted to plain pixels shows their scale."""
-        white = None
-        if self.scaler is not None and len(self.shape) > 1 and self.features in ("none", "centre"):
-            spread = self.scaler.scale[0]
-            white = 255 if spread > 4 else 1 if spread <= 0.5 else None
-        return Form("float32", self.shape, white, as_given=True)
+        adapter = adapter_of(self)
+        return adapter.conform(adapter.examples(x, labelled=False)[0])
 
     def numbers(self, x: Examples) -> Tensor:
         """What the feature map is given, for examples that are in canonical form."""
-        if isinstance(x, Tensor | Pictures):
-            return x if isinstance(x, Tensor) else x.tensor()
-        assert self.encoder is not None
-        return torch.from_numpy(self.encoder(x))
+        return adapter_of(self).numbers(x)
 
     def _unscaled(self, x: Examples, device: str | torch.device) -> Tensor:
         """The features. Rows of numbers that only await scaling keep every digit."""
-        if isinstance(x, Pictures):
+        if isinstance(x, LazyExamples):
             return x.map(lambda batch: self._unscaled(batch, device))
         numbers, function = self.numbers(x), self._function_on(device)
         if function is identity and numbers.dtype == torch.float64:
@@ -254,7 +105,7 @@ class Preprocessor:
 
     def distorted(self, x: Examples, generator: torch.Generator, device: str | torch.device) -> Tensor:
         """The same for a randomly distorted copy of each picture."""
-        if isinstance(x, Pictures):
+        if isinstance(x, LazyExamples):
             return x.map(lambda batch: self.distorted(batch, generator, device), "distorting")
         return self.transform(distort(self.numbers(x), generator), device)
 
@@ -262,46 +113,122 @@ class Preprocessor:
         """The network's input, in float32."""
         return self.transform(self.conform(x), device)
 
+    def check_map(self, device: str | torch.device = "cpu") -> None:
+        """Raise a ValueError if a backbone or a custom feature map is plainly not the one that was certified."""
+        adapter_of(self).ahead_of(identity, device)  # a backbone checks its digest as it is loaded
+        if self.witness and not isinstance(self.features, str):
+            now, slack = _pattern_features(self, device), 1e-2 * max(map(abs, self.witness))
+            if len(now) != len(self.witness) or not np.allclose(now, self.witness, rtol=0, atol=slack):
+                raise ValueError("the feature map is not the one that was certified: it gives other features")
+
+# %% ../../nbs/4_library/data/preprocessing.ipynb #f320eff4
+def is_built_in(features: object) -> bool:
+    """Is this feature map the library's, or a variant of one?"""
+    return isinstance(features, str) or getattr(features, "__module__", "").startswith("wide_stoch_pac.")
+
+
+def _pattern_features(steps: _Steps, device: str | torch.device) -> tuple[float, ...]:
+    """Up to 32 of the map's features for a fixed pattern, or none if the map cannot take that."""
+    shape = steps.shape if steps.encoder is None else (steps.encoder.width,)
+    pattern = (torch.arange(1, math.prod(shape) + 1) * 0.618034).frac().view(1, *shape)
+    try:
+        with full_precision():
+            (found,) = apply_features(steps._function_on(device), pattern, device=device)
+    except (ValueError, RuntimeError, IndexError, AssertionError):
+        return ()
+    return tuple(found[:: math.ceil(len(found) / 32)].tolist())
+
+
+def _checked(steps: "Preprocessor", x: Examples, device: str | torch.device) -> "Preprocessor":
+    """The steps, once a map that is given as an object has been probed on the examples x."""
+    if isinstance(steps.features, str):
+        return steps
+    if not callable(steps.features):
+        raise ValueError(f"features must be a name or a callable, not {steps.features!r}")
+    canonical = steps.conform(x)
+    if isinstance(canonical, LazyExamples):
+        canonical = canonical[:: math.ceil(len(canonical) / 32)]
+    with full_precision():
+        check_independent(steps._function_on(device), steps.numbers(canonical), device=device)
+    return replace(steps, witness=_pattern_features(steps, device))
+
+# %% ../../nbs/4_library/data/preprocessing.ipynb #1d5699bb
+def _to_json(steps: _Steps) -> dict[str, Any]:
+    name = name_of("features", steps.features)
+    optional = {
+        "form": steps.form and asdict(steps.form) | {"shape": list(steps.form.shape)},
+        "pictures": steps.framing and steps.framing.to_json(),
+        "schema": steps.schema and steps.schema.to_json(),
+        "witness": list(steps.witness) if steps.witness and name == "custom" else None,
+        "seed": steps.seed,
+    }
+    saved = {"shape": list(steps.shape), "features": name}
+    saved |= {"encoder": steps.encoder and steps.encoder.to_json(), "scaler": steps.scaler and steps.scaler.to_json()}
+    return saved | {key: value for key, value in optional.items() if value is not None}
+
+
+def _saved_fields(saved: dict[str, Any]) -> dict[str, Any]:
+    found = {"shape": tuple(map(int, saved["shape"])), "seed": saved.get("seed")}
+    found["witness"] = tuple(map(float, saved.get("witness", ())))
+    if (form := saved.get("form")) is not None:
+        found["form"] = Form(str(form["dtype"]), tuple(form["shape"]), form["white"], form["as_given"])
+    if saved.get("pictures") is not None:
+        found["framing"] = framing = Framing.from_json(saved["pictures"])
+        if (found["shape"], found.get("form")) != (framing.shape, PictureAdapter.of(framing).form):
+            raise ValueError("the pictures' size does not match the preprocessing")
+    if saved["encoder"] is not None or saved["scaler"] is not None:
+        from wide_stoch_pac.tables.encoding import Scaler, TableEncoder
+        from wide_stoch_pac.tables.schema import Schema
+
+        for key, step in (("schema", Schema), ("encoder", TableEncoder), ("scaler", Scaler)):
+            found[key] = None if saved.get(key) is None else step.from_json(saved[key])
+    return found
+
+# %% ../../nbs/4_library/data/preprocessing.ipynb #d4bfc4fb
+@dataclass(frozen=True)
+class Preprocessor(_Pipeline):
+    """Maps raw examples to the rows that the network is fed. `shape` is that of one example in canonical form."""
+
+    @classmethod
+    def fixed(
+        cls,
+        x: Examples,
+        features: str | FeatureMap,
+        device: str | torch.device = "cpu",
+        *,
+        as_given: bool = False,
+        seed: int = 0,
+    ) -> "Preprocessor":
+        """Preprocessing for a data-free prior. No value in x affects what it makes of examples like them."""
+        adapter = fixed_adapter(x, as_given or not is_built_in(features))
+        random = isinstance(features, str) and hasattr(FEATURES[features], "seed")
+        return _checked(cls(features=features, seed=seed if random else None, **vars(adapter)), x, device)
+
+    @classmethod
+    def learn(
+        cls, x: Examples, features: str | FeatureMap, device: torch.device, *, ramps: bool = False, seed: int = 0
+    ) -> tuple["Preprocessor", Tensor]:
+        """Preprocessing fitted on the prior's rows x, and what it makes of them. `ramps` are for tables."""
+        if adapter := learnt_adapter(x, ramps):
+            steps = _checked(cls(features=features, **vars(adapter)), x, device)
+            return steps, steps(x, device)
+        return cls.fixed(x, features, device, seed=seed).refitted(x, device, ramps)
+
+    def refitted(self, x: object, device: torch.device, ramps: bool) -> tuple["Preprocessor", Tensor]:
+        """The same steps fitted afresh on the rows x, and what they make of them."""
+        from wide_stoch_pac.tables.encoding import Scaler
+
+        canonical = self.conform(x)
+        if self.encoder is not None:
+            return self.learn(canonical, self.features, device, ramps=ramps)
+        rows = self._unscaled(canonical, device).cpu().numpy()
+        scaler = Scaler.fit(rows, per_column=canonical.ndim == 2, ramps=ramps)  # an image's features share one unit
+        return replace(self, scaler=scaler), torch.from_numpy(scaler(rows)).to(device)
+
     def to_json(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {
-            "shape": list(self.shape),
-            "features": name_of("features", self.features),
-            "encoder": self.encoder and self.encoder.to_json(),
-            "scaler": self.scaler and self.scaler.to_json(),
-        }
-        if self.form is not None:
-            saved["form"] = asdict(self.form) | {"shape": list(self.form.shape)}
-        if self.framing is not None:
-            saved["pictures"] = self.framing.to_json()
-        if self.schema is not None:
-            saved["schema"] = self.schema.to_json()
-        if self.witness and saved["features"] == "custom":
-            saved["witness"] = list(self.witness)
-        return saved if self.seed is None else saved | {"seed": self.seed}
+        return _to_json(self)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], features: str | FeatureMap) -> "Preprocessor":
         """The inverse of `to_json`, given the feature map or its name."""
-        steps = cls(
-            tuple(map(int, saved["shape"])),
-            features,
-            seed=saved.get("seed"),
-            witness=tuple(map(float, saved.get("witness", ()))),
-        )
-        if (form := saved.get("form")) is not None:
-            steps = replace(steps, form=Form(str(form["dtype"]), tuple(form["shape"]), form["white"], form["as_given"]))
-        if saved.get("pictures") is not None:
-            framing = Framing.from_json(saved["pictures"])
-            if (steps.shape, steps.form) != (framing.shape, Form("uint8", framing.stored_shape, 255)):
-                raise ValueError("the pictures' size does not match the preprocessing")
-            steps = replace(steps, framing=framing)
-        if saved["encoder"] is None and saved["scaler"] is None:
-            return steps
-        from wide_stoch_pac.tables.encoding import Scaler, TableEncoder
-        from wide_stoch_pac.tables.schema import Schema
-
-        if saved.get("schema") is not None:
-            steps = replace(steps, schema=Schema.from_json(saved["schema"]))
-        encoder = None if saved["encoder"] is None else TableEncoder.from_json(saved["encoder"])
-        scaler = None if saved["scaler"] is None else Scaler.from_json(saved["scaler"])
-        return replace(steps, encoder=encoder, scaler=scaler)
+        return cls(features=features, **_saved_fields(saved))

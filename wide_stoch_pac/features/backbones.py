@@ -42,7 +42,7 @@ class _Pretrained(nn.Module):
         features: Tensor = self.model((planes - self.mean) / self.std)
         return features
 
-
+# %% ../../nbs/4_library/features/backbones.ipynb #ae2a4bab
 @lru_cache(maxsize=2)
 def _fetch(name: str) -> _Pretrained:
     try:
@@ -69,7 +69,7 @@ def _fetch(name: str) -> _Pretrained:
 def _moved(network: _Pretrained, device: torch.device) -> _Pretrained:
     return network if device.type == "cpu" else copy.deepcopy(network).to(device)
 
-
+# %% ../../nbs/4_library/features/backbones.ipynb #8814657e
 class _Embedding(nn.Module):
     def __init__(self, network: _Pretrained, then: FeatureMap) -> None:
         super().__init__()

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Source', 'Pixels', 'MOST_PIXELS', 'LEAST_SIDE', 'MOST_SIDE', 'SUFFIXES', 'Framing', 'to_bytes', 'Header',
-           'quiet_pillow', 'read_header', 'is_plain', 'decode']
+           'read_header', 'decode', 'is_plain']
 
 # %% ../../nbs/4_library/pictures/decoding.ipynb #068904a0
 import warnings
@@ -33,17 +33,14 @@ SUFFIXES = frozenset(
     | {".pbm", ".pgm", ".ppm", ".pnm"}
 )
 
-
+# %% ../../nbs/4_library/pictures/decoding.ipynb #35b7a3ef
 @dataclass(frozen=True)
 class Framing:
-    """The (height, width) and the colour mode at which pictures are read, and any backbone that they are shown to.
-
-    `inferred` says that the files' headers had a say in the size or the mode.
-    """
+    """The (height, width) and the colour mode at which pictures are read, and any backbone that they are shown to."""
 
     size: tuple[int, int]
     colour: bool
-    inferred: bool = False
+    inferred: bool = False  # whether the files' headers had a say in the size or the mode
     backbone: Backbone | None = None
 
     def __post_init__(self) -> None:
@@ -112,15 +109,6 @@ def _channels_last(values: NDArray[Any]) -> NDArray[Any]:
     raise ValueError(f"a picture has a height, a width and at most four channels, and not the shape {values.shape}")
 
 # %% ../../nbs/4_library/pictures/decoding.ipynb #6b846ef3
-class Header(NamedTuple):
-    """What is known of a picture before it is decoded. The height and the width are those of the upright picture."""
-
-    height: int
-    width: int
-    colour: bool
-    animated: bool = False
-
-
 _ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -148,15 +136,15 @@ def _check_size(picture: Image.Image) -> None:
     if not picture.width * picture.height:
         raise ValueError("it has no pixels")
 
-
+# %% ../../nbs/4_library/pictures/decoding.ipynb #1c06a441
 @contextmanager
-def quiet_pillow() -> Iterator[None]:
-    """Silence Pillow's warnings of large pictures and of odd metadata, both of which are dealt with here."""
+def ignore_pillow_warnings() -> Iterator[None]:
+    """Silence Pillow's warnings inside the block."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
-
+# %% ../../nbs/4_library/pictures/decoding.ipynb #fc468756
 @contextmanager
 def _opened(source: Source) -> Iterator[Image.Image]:
     """The picture, not yet decoded. Whatever goes wrong with it inside the block becomes one ValueError."""
@@ -182,6 +170,15 @@ def _opened(source: Source) -> Iterator[Image.Image]:
         cause = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
         raise ValueError(cause) from None
 
+# %% ../../nbs/4_library/pictures/decoding.ipynb #333879ec
+class Header(NamedTuple):
+    """What is known of a picture before it is decoded. The height and the width are those of the upright picture."""
+
+    height: int
+    width: int
+    colour: bool
+    animated: bool = False
+
 
 def _has_colour(picture: Image.Image) -> bool:
     if picture.mode in ("P", "PA"):
@@ -200,11 +197,6 @@ def read_header(source: Source) -> Header:
         width, height = picture.size[::-1] if sideways else picture.size
         animated = picture.format != "MPO" and getattr(picture, "is_animated", False)  # MPO is a JPEG with previews
         return Header(height, width, _has_colour(picture), animated and isinstance(source, Path))
-
-
-def is_plain(picture: Image.Image) -> bool:
-    """Are the picture's stored bytes already what it shows?"""
-    return picture.mode in ("L", "RGB") and not picture.has_transparency_data and _orientation(picture) == 1
 
 # %% ../../nbs/4_library/pictures/decoding.ipynb #948a8f08
 def _eight_bits(picture: Image.Image) -> Image.Image:
@@ -229,3 +221,8 @@ def decode(source: Source) -> Image.Image:
             shown.paste(layer, mask=layer)
         shown = shown if shown.mode == mode else shown.convert(mode)
         return shown if turn is None else shown.transpose(turn)
+
+
+def is_plain(picture: Image.Image) -> bool:
+    """Are the picture's stored bytes already what it shows?"""
+    return picture.mode in ("L", "RGB") and not picture.has_transparency_data and _orientation(picture) == 1
