@@ -97,17 +97,27 @@ class DivergenceError(FloatingPointError, RuntimeError):
             "lower lr, or bring the inputs nearer to unit scale"
         )
 
+# %% ../../nbs/4_library/training/trainer.ipynb #9e14d054
+def finished_epoch(epoch: int, epochs: int, loss: Tensor, kl: Tensor, penalty: Tensor, bound: Tensor) -> Epoch:
+    """The record of an epoch, read from the device at one go. A DivergenceError unless its numbers are finite."""
+    numbers = torch.stack([loss, kl, penalty, bound]).tolist()
+    now = Epoch(epoch, epochs, *numbers)
+    if not all(map(math.isfinite, numbers)):
+        raise DivergenceError.at(now)
+    return now
+
 # %% ../../nbs/4_library/training/trainer.ipynb #e944e1f7
-BATCH, LARGE_BATCH = 500, 1000
-
-
-def _check_trainable(net: Model, x: Tensor, labels: Tensor) -> None:
+def check_trainable(net: Model, x: Tensor, labels: Tensor) -> None:
+    """Raise a ValueError unless each row has a label, and the network can take a gradient."""
     if not len(x) or labels.shape != (len(x),):
         raise ValueError(f"training needs one label for each row, not {tuple(labels.shape)} for {len(x)} rows")
     if any(value.is_inference() for value in net.parameters()):
         raise ValueError("this network was made under torch.inference_mode, so it cannot be trained; make it outside")
 
 # %% ../../nbs/4_library/training/trainer.ipynb #106c5791
+BATCH, LARGE_BATCH = 500, 1000
+
+
 class _TrainingSetup:
     """A trainer's data and options, checked and with their defaults filled in."""
 
@@ -128,7 +138,7 @@ class _TrainingSetup:
         seed: int = 0,
         class_weights: Tensor | None = None,
     ) -> None:
-        _check_trainable(net, x, labels)
+        check_trainable(net, x, labels)
         self.net, self.x, self.labels, self.m = net, x, labels, len(x)
         self.objective, self.class_weights = OBJECTIVES[objective], class_weights
         self.schedule = SCHEDULES[schedule]
@@ -185,12 +195,8 @@ class Trainer(_TrainingSetup):
         with torch.no_grad(), torch.autocast(self.x.device.type, enabled=False):
             loss = torch.stack([self.step(rows, step) for step, rows in steps]).double().mean()
             penalty = self._descent.penalty(kl := self.net.kl().double())
-            numbers = torch.stack([loss, kl, penalty, self.objective.bound(loss, penalty)]).tolist()
-        self.net.zero_grad()
-        now = Epoch(epoch + 1, self.epochs, *numbers)
-        if not all(map(math.isfinite, numbers)):
-            raise DivergenceError.at(now)
-        return now
+            self.net.zero_grad()
+            return finished_epoch(epoch + 1, self.epochs, loss, kl, penalty, self.objective.bound(loss, penalty))
 
     def __iter__(self) -> Iterator[Epoch]:
         for epoch in range(len(self.history), self.epochs):
