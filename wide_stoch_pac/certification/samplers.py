@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from ..bounds.claims import Tally
 
 from ..base.checks import check_confidence, check_count
 from ..base.names import BUILT_IN, check_name
-from ..base.runtime import full_precision, normal_like, torch_stream
-from ..bounds.certificate import MIN_EXAMPLES, Certificate
+from ..base.precision import full_precision
+from ..base.runtime import normal_like, torch_stream
+from ..bounds.certificate import Certificate
+from ..bounds.inequalities import MIN_EXAMPLES
+from ..bounds.statements import Tally
 from ..network.model import Model, NodeLaw
 
 # %% ../../nbs/1_paper/11a_samplers.ipynb #6b4727a9

@@ -19,14 +19,13 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from .model_rows import model_rows
-
 from ..base.checks import check_count
 from ..base.files import write_file
 from ..base.names import check_name
-from ..bounds.claims import round_up
-from ..data.datasets import Data, load_dataset
-from .fixed_rows import tightest_rows
+from ..bounds.statements import round_up
+from ..data.array_files import Data
+from ..data.datasets import load_dataset
+from .fixed_rows import model_rows, tightest_rows
 from .paper_rows import PAPER_OPTIONS, PAPER_TABLES, paper_rows, scale_rows, width_rows
 from .plots import table
 from .rows import Row, compute_row

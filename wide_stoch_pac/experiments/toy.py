@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..base.checks import check_count
-from ..base.runtime import full_precision, torch_stream
+from ..base.precision import full_precision
+from ..base.runtime import torch_stream
 from ..certification.samplers import block_rows
 from ..data.datasets import toy_clusters
 from .plots import COLOURS, panels
