@@ -13,12 +13,12 @@ from scipy.stats import binom
 
 from wide_stoch_pac.base.names import BUILT_IN, resolve
 from wide_stoch_pac.bounds.certificate import Certificate
-from wide_stoch_pac.bounds.chosen import under
-from wide_stoch_pac.bounds.claims import Tally
-from wide_stoch_pac.bounds.inequalities import CATONI_GRID, INEQUALITIES, catoni, ceiling_by, least_possible
+from wide_stoch_pac.bounds.chosen_inequality import apply_inequality
+from wide_stoch_pac.bounds.inequalities import CATONI_GRID, catoni, least_possible
 from wide_stoch_pac.bounds.pac_bayes import kl_inverse
-from wide_stoch_pac.bounds.per_class import PerClassCertificate
+from wide_stoch_pac.bounds.statements import Tally
 
+INEQUALITIES = {name: resolve("inequality", name) for name in BUILT_IN["inequality"]}
 POINTS = [(0.0, 0.0, 8), (0.0, 3.0, 10**6), (0.02, 50.0, 500), (0.3, 4000.0, 60_000), (0.9, 1.0, 100), (1.0, 0.0, 50)]
 PROBLEMS = [(50, 1, 0.5), (200, 20, 0.5), (200, 10**6, 0.5), (400, 1000, 0.1), (2000, 10**9, 0.03)]  # m, H, error
 
@@ -39,7 +39,7 @@ def test_coverage_holds_and_would_not_without_the_kl(name):
 @pytest.mark.parametrize("name", INEQUALITIES)
 def test_coverage_holds_when_the_choice_is_among_priors(name):
     def charged(k):
-        return lambda loss, kl, m, delta: ceiling_by(name, loss, 0.0, m, delta, k)
+        return lambda loss, kl, m, delta: apply_inequality(name, loss, 0.0, m, delta, k)
 
     assert failure(charged(10**6), 200, 10**6, 0.5) <= 0.2 < failure(charged(1), 200, 10**6, 0.5)
 
@@ -49,7 +49,7 @@ def test_coverage_holds_with_a_sampled_loss(name):
     """With a few draws on many rows, the sampling step carries the whole bound."""
     draws, chances = 30, binom.pmf(np.arange(31), 30, 0.3)
     found = [Certificate(sampled_loss=k / draws, draws=draws, kl=0, m=10**7, delta_prime=0.2) for k in range(31)]
-    assert chances @ [under(each, name).bound < 0.3 for each in found] <= 0.2
+    assert chances @ [each.with_inequality(name).bound < 0.3 for each in found] <= 0.2
     assert chances @ [INEQUALITIES[name](each.sampled_loss, 0, each.m, 0.025) < 0.3 for each in found] > 0.4
 
 
@@ -93,10 +93,10 @@ def test_anything_below_the_least_possible_fails_too_often(m, count, error):
 def test_each_class_gets_the_certificate_of_its_own_rows(name):
     tally = Tally((900, 600, 0), (90_000, 9_500, 500))
     whole = Certificate(sampled_loss=tally.rate, draws=100_000, kl=5.0, m=1000, prior_candidates=3)
-    shared = under(PerClassCertificate.of(whole, tally), name)
+    shared = replace(whole, tally=tally, inequality=name)
     alone = replace(whole, sampled_loss=600 / 9_500, draws=9_500, m=95, delta=0.025 * 2 / 9, delta_prime=0.01 * 2 / 9)
-    assert shared.ceilings[1:] == pytest.approx((under(alone, name).bound, 1))
-    assert shared.bound == pytest.approx(under(replace(whole, delta=0.025 / 3, delta_prime=0.01 / 3), name).bound)
+    assert shared.ceilings[1:] == pytest.approx((alone.with_inequality(name).bound, 1))
+    assert shared.bound == pytest.approx(replace(whole, delta=0.025 / 3, delta_prime=0.01 / 3, inequality=name).bound)
 
 
 PLAIN = Certificate(sampled_loss=0.1, draws=10_000, kl=20.0, m=1000, prior_candidates=2**2000)
@@ -105,17 +105,16 @@ PLAIN = Certificate(sampled_loss=0.1, draws=10_000, kl=20.0, m=1000, prior_candi
 @pytest.mark.parametrize("answer", [math.nan, -math.inf, None, "0.9", True, 0.9j, [0.9], np.ones(2), 0.05, 0.5])
 def test_nonsense_from_an_inequality_is_refused(answer):
     with pytest.raises(ValueError, match="the inequality gave"):
-        under(PLAIN, lambda *_: answer)
+        PLAIN.with_inequality(lambda *_: answer)
 
 
 @pytest.mark.parametrize("answer", [math.inf, 10**400, 1, np.float32(3), torch.tensor(1.5)])
 def test_a_vacuous_answer_is_one_and_the_function_is_not_kept(answer):
-    assert pickle.loads(pickle.dumps(under(PLAIN, lambda *_: answer))).bound == 1
+    assert pickle.loads(pickle.dumps(PLAIN.with_inequality(lambda *_: answer))).bound == 1
 
 
 @pytest.mark.parametrize("bad", [(math.nan, 1, 9, 0.1), (0, -1, 9, 0.1), (0, 1, 7, 0.1), (0, 1, 9, 0), (2, 1, 9, 0.1)])
 def test_bad_arguments_are_refused(bad):
-    for name in BUILT_IN["inequality"]:
-        assert resolve("inequality", name) is INEQUALITIES[name]
+    for inequality in INEQUALITIES.values():
         with pytest.raises(ValueError, match="must"):
-            INEQUALITIES[name](*bad)
+            inequality(*bad)

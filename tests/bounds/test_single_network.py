@@ -10,9 +10,9 @@ import pytest
 from scipy.stats import beta, binom
 
 from wide_stoch_pac.bounds.certificate import Certificate
-from wide_stoch_pac.bounds.claims import Tally
-from wide_stoch_pac.bounds.per_class import PerClassCertificate, misstated
-from wide_stoch_pac.bounds.single_network import FixedCertificate, draw_charge
+from wide_stoch_pac.bounds.fixed_certificate import FixedCertificate
+from wide_stoch_pac.bounds.single_network import draw_charge
+from wide_stoch_pac.bounds.statements import Tally, mismatched_keys
 
 TALLY = Tally((9, 3, 0), (300, 60, 0))
 
@@ -51,8 +51,10 @@ def test_the_levels_add_up_to_the_stated_chance_of_failure():
 
 def chance_of_failure(guessers, m, **options):
     """The exact chance that the best of some coin-flipping classifiers is certified below one half, at δ = .2."""
-    claims = (FixedCertificate(tally=Tally((k,), (m,)), delta=0.1, delta_prime=0.1, **options) for k in range(m + 1))
-    first_safe = next(claim.errors for claim in claims if claim.bound >= 0.5)
+    certificates = (
+        FixedCertificate(tally=Tally((k,), (m,)), delta=0.1, delta_prime=0.1, **options) for k in range(m + 1)
+    )
+    first_safe = next(certificate.errors for certificate in certificates if certificate.bound >= 0.5)
     return 1 - binom.sf(first_safe - 1, m, 0.5) ** guessers
 
 
@@ -76,8 +78,10 @@ def test_the_classes_hold_together():
     for _ in range(trials):
         rows = rng.multinomial(1500, shares)
         wrong = rng.binomial(rows, errors)
-        claim = FixedCertificate(tally=Tally(tuple(wrong.tolist()), tuple(rows.tolist())), per_class=True, **terms)
-        together += claim.bound < shares @ errors or (claim.ceilings < errors).any()
+        certificate = FixedCertificate(
+            tally=Tally(tuple(wrong.tolist()), tuple(rows.tolist())), per_class=True, **terms
+        )
+        together += certificate.bound < shares @ errors or (certificate.ceilings < errors).any()
         unshared += (beta.isf(0.18, wrong + 1, rows - wrong) < errors).any()
     assert 0.08 < together / trials < 0.18 + 3 * math.sqrt(0.18 * 0.82 / trials) < unshared / trials
 
@@ -109,7 +113,7 @@ def randomised(sampler, passes=100):
     tally = Tally((9 * passes, 3 * passes, 0), (300 * passes, 60 * passes, 7 * passes))
     draws = passes * 367 if sampler == "fresh" else passes
     whole = Certificate(sampled_loss=tally.rate, draws=draws, kl=3.0, m=367, prior_candidates=4)
-    return whole, PerClassCertificate.of(whole, tally, ("a", "b", "c"))
+    return whole, replace(whole, tally=tally, classes=("a", "b", "c"))
 
 
 @pytest.mark.parametrize(("sampler", "terms"), [("fresh", 6000), ("weights", 100)])
@@ -125,19 +129,21 @@ def test_each_randomised_bound_is_eq_10_at_its_share(sampler, terms):
 
 
 @pytest.mark.parametrize(
-    "claim",
+    "certificate",
     [
         FixedCertificate(tally=TALLY, log_ratio=np.float32(2.5), networks=np.int64(4), prior_candidates=2**200),
         FixedCertificate(tally=TALLY, log_ratio=1.0, per_class=np.True_, classes=tuple(np.array([7, 8, 9]))),
         randomised("fresh")[1],
     ],
 )
-def test_a_record_gives_back_the_claim_and_cannot_state_a_bound(claim):
-    record = json.loads(json.dumps(claim.to_json(), allow_nan=False))
-    assert type(claim).from_json(record) == claim == pickle.loads(pickle.dumps(claim))
-    assert record["format_version"] == claim.format_version == 2 and not misstated(record, claim.to_json())
+def test_a_record_gives_back_the_certificate_and_cannot_state_a_bound(certificate):
+    record = json.loads(json.dumps(certificate.to_json(), allow_nan=False))
+    assert type(certificate).from_json(record) == certificate == pickle.loads(pickle.dumps(certificate))
+    assert record["format_version"] == certificate.format_version == 2 and not mismatched_keys(
+        record, certificate.to_json()
+    )
     for key, value in {"bound": 0.01, "confidence": 0.99, "class_bounds": [0, 0, 0], "balanced_bound": 0}.items():
         edited = record | {key: value}
-        assert misstated(edited, type(claim).from_json(edited).to_json()) == [key]
+        assert mismatched_keys(edited, type(certificate).from_json(edited).to_json()) == [key]
     with pytest.raises(FrozenInstanceError):
-        claim.bound = 0.0
+        certificate.bound = 0.0

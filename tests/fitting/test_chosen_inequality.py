@@ -3,13 +3,16 @@
 import json
 import math
 import pickle
+import sys
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
 from wide_stoch_pac import Certificate, CertifiedClassifier, certify, fit, load, verify
-from wide_stoch_pac.bounds.chosen import under
-from wide_stoch_pac.bounds.inequalities import catoni, mcallester
+from wide_stoch_pac.base.names import BUILT_IN
+from wide_stoch_pac.bounds.inequalities import catoni, mcallester, published
+from wide_stoch_pac.bounds.pac_bayes import penalty
 from wide_stoch_pac.data.datasets import toy_clusters
 
 X, Y = toy_clusters(300)
@@ -38,7 +41,7 @@ def test_kl_is_the_default_and_stays_format_1(plain):
 def test_a_named_inequality_is_saved_and_verified(plain, name, per_class, tmp_path):
     run = certify(plain.net, X, Y, inequality=name, per_class=per_class, draws=3000)
     assert run.certificate.sampled_loss == plain.certificate.sampled_loss
-    assert run.certificate.bound != under(run.certificate, "kl").bound
+    assert run.certificate.bound != run.certificate.with_inequality("kl").bound
     run.save(folder := tmp_path / "run")
     assert (run.to_json()["format_version"], run.to_json()["inequality"]) == (2, name)
     assert load(folder).certificate == run.certificate and name in load(folder).summary()
@@ -76,7 +79,7 @@ def test_an_inequality_of_ones_own_is_trusted_and_says_so_everywhere(per_class, 
 
     options = SMALL | {"per_class": per_class, "prior_candidates": 1000}
     run = fit(X, Y, inequality=Mine(), **options)
-    assert run.certificate.bound == pytest.approx(under(run.certificate, "mcallester").bound)
+    assert run.certificate.bound == pytest.approx(run.certificate.with_inequality("mcallester").bound)
     assert pickle.loads(pickle.dumps(run)).certificate == run.certificate
     run.save(folder := tmp_path / "run")
     (again := load(folder)).report(tmp_path / "report.html")
@@ -120,3 +123,24 @@ def test_the_estimator_and_the_command_take_it(cli):
     saved = json.loads(out)
     loss = Certificate(**{name: saved[name] for name in ("sampled_loss", "draws", "kl", "m")}).loss_bound
     assert status == 0 and saved["bound"] == mcallester(loss, saved["kl"], saved["m"], 0.025)
+
+
+def test_a_new_inequality_is_one_module_and_one_line_of_the_registry(cli, monkeypatch, tmp_path):
+    @published("the refined Pinsker inequality", follows_from_kl=True)
+    def pinsker(loss, kl, m, delta):
+        c = penalty(kl, m, delta)
+        return loss + math.sqrt(2 * loss * c) + 2 * c
+
+    monkeypatch.setitem(sys.modules, "wide_stoch_pac.bounds.pinsker", SimpleNamespace(pinsker=pinsker))
+    monkeypatch.setitem(BUILT_IN["inequality"], "pinsker", "bounds.pinsker:pinsker")
+
+    flags = "--inequality=pinsker", "--per-class", "--width=8", "--epochs=1", "--draws=100", "--json"
+    assert json.loads(cli("train", "toy", *flags)[1])["inequality"] == "pinsker"
+    fit(X, Y, inequality=pinsker, per_class=True, **SMALL).save(folder := tmp_path / "run")
+    found, summary = load(folder).certificate, load(folder).summary()
+    assert found.bound == pinsker(found.loss_bound, found.kl, 300, 1 / 3 * 0.025) > found.with_inequality("kl").bound
+    assert "the refined Pinsker inequality" in summary and "trust" not in summary
+    assert verify(folder, X, Y, draws=3000).certificate.inequality == "pinsker"
+    monkeypatch.undo()
+    with pytest.raises(ValueError, match="unknown inequality 'pinsker'"):
+        load(folder)

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from wide_stoch_pac import CertifiedClassifier, StochasticNet, certify, fit, load, verify
-from wide_stoch_pac.bounds.claims import Tally
+from wide_stoch_pac.bounds.statements import Tally
 from wide_stoch_pac.certification.single_draw import redraw
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.runs.loading import read_run

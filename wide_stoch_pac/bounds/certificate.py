@@ -175,6 +175,7 @@ class Certificate(_SavedCertificate):
     """
 
     predictor: ClassVar[str] = "randomised"
+    deterministic: ClassVar[bool] = False
     _subject: ClassVar[str] = "the randomised classifier, which draws fresh weights for each prediction,"
 
     def __repr__(self) -> str:

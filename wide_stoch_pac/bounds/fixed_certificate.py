@@ -108,6 +108,7 @@ class FixedCertificate(_FixedStatements):
     """
 
     predictor: ClassVar[str] = "fixed"
+    deterministic: ClassVar[bool] = True
     _subject: ClassVar[str] = "this fixed network, which always gives the same answer to the same input,"
 
     @property

@@ -152,6 +152,7 @@ class BaseCertificate(_StatementList):
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     predictor: ClassVar[str]  # the value of the option that asks for this argument
+    deterministic: ClassVar[bool]  # is it about one network, which can be exported?
     _subject: ClassVar[str]  # the predictor, in words
     m: int
     delta: float
@@ -190,7 +191,7 @@ class BaseCertificate(_StatementList):
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         """The certificate that follows from a record's counts and charges, whatever bounds the record states."""
 
-
+# %% ../../nbs/2_beyond/08g_statements.ipynb #64b6507d
 def error_sentence(certificate: BaseCertificate, predictor: str) -> str:
     """The overall bound on the given predictor's error, in words."""
     percent, bound = (100 * Decimal(str(certificate.confidence))).normalize(), round_up(certificate.bound)

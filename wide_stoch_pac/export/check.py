@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..base.runtime import full_precision
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..certification.counting import with_allowance
 from ..data.inputs import Examples, take
 from ..data.preprocessing import Preprocessor
@@ -29,12 +29,21 @@ from ..training.calibration import Calibration
 _BLOCK, _BLOCK_VALUES = 1024, 4_000_000
 
 
+@contextmanager
+def _runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no narrower class
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise ValueError(f"onnxruntime cannot run the exported graph ({cause}). Nothing was written") from error
+
+
 def _disagreement(what: str, row: int, cause: str) -> ValueError:
     return ValueError(
         f"the exported graph disagrees with the library on row {row} of {what}: {cause}. Nothing was written"
     )
 
-
+# %% ../../nbs/4_library/export/check.ipynb #12d70f3f
 class Comparison:
     """Compares a serialised model with the parts that it was made from."""
 
@@ -57,11 +66,8 @@ class Comparison:
     def margin_used(self, examples: Examples, what: str) -> float:
         """The largest share of its allowance by which any score is off. A ValueError if the graph is not faithful."""
         size = min(_BLOCK, max(1, _BLOCK_VALUES // math.prod(examples.shape[1:])))
-        starts = range(0, len(examples), size)
-        blocks = (take(examples, np.arange(start, min(start + size, len(examples)))) for start in starts)
-        return max(
-            (self._compare(block, what, start) for block, start in zip(blocks, starts, strict=True)), default=0.0
-        )
+        blocks = (np.arange(start, min(start + size, len(examples))) for start in range(0, len(examples), size))
+        return max((self._compare(take(examples, rows), what, rows[0]) for rows in blocks), default=0.0)
 
     def _compare(self, examples: Examples, what: str, start: int) -> float:
         with full_precision():
@@ -81,12 +87,3 @@ class Comparison:
             if found.any():
                 raise _disagreement(what, start + int(found.argmax()), cause)
         return float(used.max())
-
-
-@contextmanager
-def _runtime_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # onnxruntime's errors share no narrower class
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise ValueError(f"onnxruntime cannot run the exported graph ({cause}). Nothing was written") from error

@@ -50,7 +50,7 @@ def typical_rows(scaler: Scaler, count: int, rng: np.random.RandomState) -> NDAr
     noise = rng.normal(size=shape) * rng.choice([1, 10], size=shape, p=[0.9, 0.1])
     return np.asarray(noise * scaler.scale + scaler.mean)
 
-
+# %% ../../nbs/4_library/export/columns.ipynb #bdeaa90a
 @dataclass(frozen=True)
 class NumberColumn:
     """A column of numbers. Without a `fill` it allows no gaps."""
@@ -106,7 +106,7 @@ def _padding() -> str:
     """Any run of the characters that Python trims."""
     return f"[{_literal(''.join(filter(str.isspace, map(chr, range(0x3001)))))}]*"
 
-
+# %% ../../nbs/4_library/export/columns.ipynb #8b05518b
 def _either(spellings: Iterable[str]) -> str:
     first, *others = map(_literal, dict.fromkeys(spellings))
     return f"(?:{'|'.join([first, *others])})" if others else first
@@ -145,7 +145,7 @@ def _value(category: str | None) -> float:
     cell = read_text(category or "")
     return math.nan if isinstance(cell, str) else cell
 
-
+# %% ../../nbs/4_library/export/columns.ipynb #772cbf29
 @dataclass(frozen=True)
 class TextColumn:
     """A column with one feature for each category. An unknown one sets none of them."""

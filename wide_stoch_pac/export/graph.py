@@ -29,10 +29,8 @@ ROWS = "rows"
 def _element(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
-
-class Graph:
-    """An ONNX graph in the making. Text has the dtype `object`. No other name collides with the `inputs`."""
-
+# %% ../../nbs/4_library/export/graph.ipynb #04812317
+class _Operations:
     def __init__(self, inputs: Sequence[tuple[str, DTypeLike, Sequence[int]]]) -> None:
         self._names = {name for name, _, _ in inputs}
         self._prefix = "_" * (1 + max(len(name) - len(name.lstrip("_")) for name in self._names))
@@ -64,6 +62,20 @@ class Graph:
         """Give each row of x this shape."""
         return self.op("Reshape", x, self.constant([-1, *shape], np.int64))
 
+    def output(self, name: str, x: str, dtype: DTypeLike, *shape: int) -> None:
+        """Make x an output. If an input has that name already, the output's gains an underscore."""
+        while name in self._names:
+            name += "_"
+        self._proto.node.append(helper.make_node("Identity", [x], [name]))
+        self._proto.output.append(helper.make_tensor_value_info(name, _element(dtype), [ROWS, *shape]))
+
+    def model(self) -> onnx.ModelProto:
+        return helper.make_model(self._proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=_IR_VERSION)
+
+# %% ../../nbs/4_library/export/graph.ipynb #2b991198
+class Graph(_Operations):
+    """An ONNX graph in the making. Text has the dtype `object`. No other name collides with the `inputs`."""
+
     def count(self, condition: str) -> str:
         return self.op("ReduceSum", self.cast(condition, np.int64), keepdims=0)
 
@@ -92,16 +104,6 @@ class Graph:
         self._proto.initializer.extend(inner.initializer)
         return str(inner.output[0].name)
 
-    def output(self, name: str, x: str, dtype: DTypeLike, *shape: int) -> None:
-        """Make x an output. If an input has that name already, the output's gains an underscore."""
-        while name in self._names:
-            name += "_"
-        self._proto.node.append(helper.make_node("Identity", [x], [name]))
-        self._proto.output.append(helper.make_tensor_value_info(name, _element(dtype), [ROWS, *shape]))
-
-    def model(self) -> onnx.ModelProto:
-        return helper.make_model(self._proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=_IR_VERSION)
-
 # %% ../../nbs/4_library/export/graph.ipynb #1bfef5b6
 class _Rows(nn.Module):
     """A function as a module that gives one float32 row for each example."""
@@ -126,7 +128,7 @@ def _quietly() -> Iterator[None]:
     finally:
         logging.disable(disabled)
 
-
+# %% ../../nbs/4_library/export/graph.ipynb #4cb3e6fe
 def _capture(module: _Rows, examples: Tensor, any_batch: bool) -> torch.export.ExportedProgram:
     if any_batch:
         with suppress(Exception):

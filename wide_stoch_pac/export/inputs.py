@@ -70,6 +70,40 @@ class TableInputs:
     def to_json(self) -> dict[str, dict[str, object]]:
         return {name: column.to_json() for name, column in zip(self.names, self.columns, strict=True)}
 
+# %% ../../nbs/4_library/export/inputs.ipynb #551d0911
+def _refuse_other_scale(graph: Graph, form: Form, x: str) -> None:
+    """Refuse whole numbers up to 255 if white was 1, and 255ths up to 1 if it was 255."""
+    if form.white is None or len(form.shape) < 2:
+        return
+
+    def at_most(values: str, limit: float) -> str:
+        return graph.op("LessOrEqual", graph.op("ReduceMax", values, keepdims=0), graph.constant(limit, np.float32))
+
+    def whole(values: str, slack: float) -> str:
+        return at_most(graph.op("Abs", graph.op("Sub", values, graph.op("Round", values))), slack)
+
+    if form.white == 1:
+        signs = [whole(x, 0), graph.op("Not", at_most(x, 15)), at_most(x, 255)]
+    else:
+        in_bytes = graph.op("Mul", x, graph.constant(255, np.float32))
+        signs = [whole(in_bytes, 1e-3), graph.op("Not", whole(x, 0)), at_most(x, 1)]
+    found = at_most(graph.op("Neg", x), 0)
+    for sign in signs:
+        found = graph.op("And", found, sign)
+    graph.refuse_where(found, f"x must run from 0 to {form.white}, as in training, and seems not to")
+
+# %% ../../nbs/4_library/export/inputs.ipynb #7bce3f35
+def _made_up(form: Form, scaler: Scaler | None, rng: np.random.RandomState) -> list[NDArray[Any]]:
+    shape = form.canonical_shape
+    if len(shape) == 1 or (form.white is None and scaler is not None):
+        rows = rng.normal(size=(128, *shape)) if scaler is None else typical_rows(scaler, 128, rng)
+        rows = rows.reshape(-1, *shape)
+        return [rows, np.abs(rows) + 1, rng.rand(32, *shape), np.zeros((1, *shape))]
+    coarse = torch.from_numpy(rng.normal(size=(24 * math.prod(shape[:-2]), 1, 6, 6)))
+    blots = interpolate(coarse, shape[-2:], mode="bilinear").clamp(0, 1).view(24, *shape).numpy()
+    white = (form.white or (1 if "float" in form.dtype else 100)) / form.divisor
+    return [white * pictures for pictures in (blots, rng.rand(8, *shape), np.zeros((1, *shape)))]
+
 # %% ../../nbs/4_library/export/inputs.ipynb #b9b8a797
 @dataclass(frozen=True)
 class ArrayInput:
@@ -96,45 +130,14 @@ class ArrayInput:
         x = graph.cast("x", self.form(blank).numpy().dtype)
         if blank.is_floating_point():
             graph.refuse_unless_finite(x, "x holds NaN or an infinite value")
-            self._refuse_other_scale(graph, x)
+            _refuse_other_scale(graph, self.form, x)
         if self._channels_move:
             x = graph.op("Transpose", x, perm=[0, 3, 1, 2])
         return x if self.form.divisor == 1 else graph.op("Div", x, graph.constant(self.form.divisor, np.float32))
 
-    def _refuse_other_scale(self, graph: Graph, x: str) -> None:
-        """Refuse whole numbers up to 255 if white was 1, and 255ths up to 1 if it was 255."""
-        if self.form.white is None or len(self.form.shape) < 2:
-            return
-
-        def at_most(values: str, limit: float) -> str:
-            return graph.op("LessOrEqual", graph.op("ReduceMax", values, keepdims=0), graph.constant(limit, np.float32))
-
-        def whole(values: str, slack: float) -> str:
-            return at_most(graph.op("Abs", graph.op("Sub", values, graph.op("Round", values))), slack)
-
-        if self.form.white == 1:
-            signs = [whole(x, 0), graph.op("Not", at_most(x, 15)), at_most(x, 255)]
-        else:
-            in_bytes = graph.op("Mul", x, graph.constant(255, np.float32))
-            signs = [whole(in_bytes, 1e-3), graph.op("Not", whole(x, 0)), at_most(x, 1)]
-        found = at_most(graph.op("Neg", x), 0)
-        for sign in signs:
-            found = graph.op("And", found, sign)
-        graph.refuse_where(found, f"x must run from 0 to {self.form.white}, as in training, and seems not to")
-
     def probes(self, rng: np.random.RandomState) -> list[Examples]:
         """Several batches, since a custom feature map may not be defined on all of them."""
-        shape = self.form.canonical_shape
-        if len(shape) == 1 or (self.form.white is None and self.scaler is not None):
-            rows = rng.normal(size=(128, *shape)) if self.scaler is None else typical_rows(self.scaler, 128, rng)
-            rows = rows.reshape(-1, *shape)
-            batches = [rows, np.abs(rows) + 1, rng.rand(32, *shape), np.zeros((1, *shape))]
-        else:
-            coarse = torch.from_numpy(rng.normal(size=(24 * math.prod(shape[:-2]), 1, 6, 6)))
-            blots = interpolate(coarse, shape[-2:], mode="bilinear").clamp(0, 1).view(24, *shape).numpy()
-            white = (self.form.white or (1 if "float" in self.dtype else 100)) / self.form.divisor
-            batches = [white * pictures for pictures in (blots, rng.rand(8, *shape), np.zeros((1, *shape)))]
-        return [self.restored(torch.from_numpy(batch)) for batch in batches]
+        return [self.restored(torch.from_numpy(batch)) for batch in _made_up(self.form, self.scaler, rng)]
 
     def restored(self, canonical: Examples) -> Examples:
         """Examples in canonical form, put back into the dtype and shape of training."""
@@ -150,7 +153,7 @@ class ArrayInput:
     def to_json(self) -> dict[str, dict[str, object]]:
         return {"x": {"white": self.form.white}}
 
-
+# %% ../../nbs/4_library/export/inputs.ipynb #1fa671dc
 Inputs = TableInputs | ArrayInput
 
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..base.runtime import own_settings
-from ..bounds.single_network import FixedCertificate
 from ..data.preprocessing import Preprocessor
 from ..saved.record import Record
 from ..training.calibration import Calibration
@@ -30,11 +29,11 @@ def _require_extra() -> None:
 def check_exportable(path: str | os.PathLike[str]) -> None:
     """Raise the error that a missing extra, or an occupied or unwritable `path`, would cause after training."""
     _require_extra()
-    from wide_stoch_pac.export.file import free_file
+    from wide_stoch_pac.export.file import export_destination
 
-    free_file(path)
+    export_destination(path)
 
-
+# %% ../../nbs/4_library/export/options.ipynb #0d43a0cd
 @own_settings()
 def export_onnx(
     path: str | os.PathLike[str],
@@ -46,7 +45,7 @@ def export_onnx(
     x: object = None,
 ) -> "Exported":
     """Write a fixed predictor as one ONNX file, after checking it on made-up examples and on any in `x`."""
-    if network is None or not isinstance(record.certificate, FixedCertificate):
+    if network is None or not record.certificate.deterministic:
         raise ValueError(
             "this run's certificate covers a classifier that draws new weights for every answer, and no one network; "
             'to export, train with predictor="fixed" (--predictor fixed)'
