@@ -12,6 +12,7 @@ import pytest
 
 from wide_stoch_pac import CertifiedClassifier, fit, load
 from wide_stoch_pac.base.files import reserving
+from wide_stoch_pac.tables.table_files import read_for_training
 
 OPTIONS = {"width": 8, "prior_epochs": 8, "epochs": 1, "draws": 300}
 QUICK = [word for name, value in OPTIONS.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -146,6 +147,13 @@ def test_a_table_is_format_3_since_its_prior_is_learnt(cli, plants):
 def test_suspect_labels_are_pointed_out(cli, labels, message):
     pd.DataFrame({"site": np.arange(len(labels)) % 2, "y": labels}).to_csv("t.csv", index=False)
     assert message in cli("train", "t.csv", "--prior", "normal", "--width", 2, "--epochs", 0, "--draws", 1)[2]
+
+
+def test_a_message_names_a_flag_only_on_the_command_line(cli):
+    Path("t.csv").write_text("a,y\n1,p\n2,q\n3O,p\n")
+    assert "pass --text 'a' for" in cli("train", "t.csv")[2]
+    with pytest.raises(ValueError, match="pass text='a' for"):
+        read_for_training("t.csv")
 
 
 def titanic(rng, rows):

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from wide_stoch_pac.tables.encoding import Scaler, TableEncoder, canonical_cells
+from wide_stoch_pac.tables.encoding import TableEncoder, canonical_cells
+from wide_stoch_pac.tables.scaling import Scaler
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 FLOATS = st.floats(allow_nan=False, allow_infinity=False)

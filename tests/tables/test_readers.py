@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wide_stoch_pac.tables.readers import read_labelled, read_table, write_labels
+from wide_stoch_pac._released.table_readers import read_labelled, read_table
+from wide_stoch_pac.tables.csv_files import decode, write_labels
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 CLEAN = "age,height,city,kind\n31,1.82,Zürich,a\n45,1.6,Köln,b\n27,,Zürich,b\n62,-1250.5,Köln,a\n38,0.125,Köln,a\n"
@@ -72,6 +73,13 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(saved, name):
     assert_holds(table.x, EXPECTED)
     assert (table.label, table.y.tolist()) == ("kind", list("abbaa"))
     assert note in " ".join(table.notes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("cell", ["é", "É", "ÄÖÜ", "°C", "€5", "½", "“q”", "µg;m²", "±1,§2", "Ø\t–", "<=50K,(3),***"])
+def test_the_shortest_file_is_decoded_exactly(cell, encoding):
+    for lines in (["a", cell], ["a,y", f"{cell},{cell}", ""], ["y", *[cell] * 5]):
+        assert decode("\r\n".join(lines).encode(encoding), None, []) == lines
 
 
 WORDS = st.text("abcé ,;|\t\"'\n", max_size=6).map(lambda text: f"w{text}w")
@@ -283,5 +291,5 @@ def test_written_numbers_are_left_alone():
 
 
 def test_reading_and_encoding_do_not_import_torch():
-    code = "import sys, wide_stoch_pac.tables.readers, wide_stoch_pac.tables.encoding; sys.exit('torch' in sys.modules)"
+    code = "import sys, wide_stoch_pac._released.table_readers; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -14,8 +14,8 @@ import pytest
 
 from wide_stoch_pac.data.hashing import row_hashes
 from wide_stoch_pac.tables import file_formats
-from wide_stoch_pac.tables.column_types import judge
-from wide_stoch_pac.tables.drift import drift
+from wide_stoch_pac.tables.column_types import infer_column_types
+from wide_stoch_pac.tables.drift import describe_drift
 from wide_stoch_pac.tables.encoding import TableEncoder
 from wide_stoch_pac.tables.schema import Column, Schema
 from wide_stoch_pac.tables.sheets import Dialect
@@ -113,12 +113,65 @@ def test_a_random_table_gives_the_same_features_in_any_spelling_and_format(name,
         assert np.array_equal(row_hashes(read), row_hashes(x)), seed
 
 
+def postcodes(rng):
+    return pd.DataFrame(
+        {
+            "town": pd.Categorical(rng.choice(["10115", "80331", "50667"], 30)),
+            "district": rng.choice(["01067", "04109", "10115"], 30),
+            "rooms": rng.integers(1, 6, 30),
+            "y": rng.choice(["p", "q"], 30),
+        }
+    )
+
+
+def write_postcodes_as_arff(frame, path):
+    kinds = {"town": "{10115,80331,50667}", "district": "string", "rooms": "integer", "y": "{p,q}"}
+    head = "".join(f"@attribute {name} {kind}\n" for name, kind in kinds.items())
+    path.write_text(f"@relation r\n{head}@data\n{frame.to_csv(index=False, header=False)}")
+
+
+@pytest.mark.parametrize("write", [pd.DataFrame.to_parquet, pd.DataFrame.to_feather, write_postcodes_as_arff])
+def test_a_typed_file_keeps_the_types_of_its_frame(write, tmp_path, monkeypatch):
+    pytest.importorskip("pyarrow")
+    frame = postcodes(np.random.default_rng(0))
+    write(frame, tmp_path / "table")
+    with monkeypatch.context() as patch:
+        patch.setattr(pd, "read_csv", None)
+        table = read_for_training(tmp_path / "table")
+    x = frame.drop(columns="y")
+    encoder = TableEncoder.fit(table.schema(table.x))
+    assert encoder == TableEncoder.fit(x) and encoder.text_columns == ("town", "district")
+    x.to_csv(tmp_path / "later.csv", index=False)
+    later = read_by_schema(tmp_path / "later.csv", table.schema, encoder, "pq")
+    assert np.array_equal(encoder(table.schema(later.x)), encoder(x))
+
+
+def test_a_run_that_took_codes_for_numbers_still_does(tmp_path):
+    pytest.importorskip("pyarrow")
+    frame = postcodes(np.random.default_rng(0))
+    frame.to_csv(tmp_path / "old.csv", index=False)
+    frame.to_parquet(tmp_path / "new")
+    old = read_for_training(tmp_path / "old.csv")
+    new = read_by_schema(tmp_path / "new", old.schema, TableEncoder.fit(old.x), "pq")
+    assert new.x.to_dict("list") == old.x.to_dict("list") == frame.drop(columns="y").astype(int).to_dict("list")
+
+
+def test_a_typed_file_counts_its_rows_and_spells_single_precision_briefly(tmp_path):
+    pytest.importorskip("pyarrow")
+    frame = pd.DataFrame({"a": np.float32([0.1, 0.3, np.inf]), "note": ["two\nlines", "b", "c"], "y": "p"})
+    frame.to_parquet(path := tmp_path / "table")
+    with pytest.raises(ValueError, match="row 3, column 'a': the value is infinite"):
+        read_for_training(path)
+    frame[:2].to_parquet(path)
+    assert read_for_training(path).x.a.tolist() == [0.1, 0.3]
+
+
 def test_a_frame_is_read_as_its_file_is():
     for seed in range(5):
         rng = np.random.default_rng(seed)
         meant = random_table(rng).drop(columns="kind").dropna(subset="colour")
         for frame in (spelt(meant, rng, ".,"[seed % 2]), typed(meant), typed(meant).astype(object)):
-            schema = judge(frame).schema
+            schema = infer_column_types(frame).schema
             assert np.array_equal(row_hashes(schema(frame)), row_hashes(meant))
             assert np.array_equal(row_hashes(schema(schema(frame))), row_hashes(meant))
 
@@ -157,24 +210,26 @@ def test_any_file_is_read_or_refused_in_one_line(tmp_path):
             except ValueError as error:
                 outcomes.add("refused")
                 assert "\n" not in str(error), content
-                assert any(word in str(error) for word in ("--", "line ", "empty", "this is", "header")), content
+                assert any(word in str(error) for word in ("pass ", "line ", "empty", "this is", "header")), content
             else:
                 outcomes.add("read")
                 assert len(rows) and rows.index.is_unique and np.isfinite(TableEncoder.fit(rows)(rows)).all(), content
     assert outcomes == {"read", "refused"}
 
 
-def test_a_schema_reads_the_cells_that_it_was_judged_from_each_alone():
+def test_a_schema_reads_the_cells_that_it_was_inferred_from_each_alone():
     rng = np.random.default_rng(0)
     for _ in range(80):
         frame = pd.DataFrame({"a": [garbage(rng, 2), garbage(rng, 1)]})
-        schema = judge(frame).schema
+        schema = infer_column_types(frame).schema
         alone = [row_hashes(schema(frame[row : row + 1]))[0] for row in range(2)]
         assert alone == row_hashes(schema(frame)).tolist(), frame
 
 
 def kinds(columns, **options):
-    return [column.kind for column in judge(pd.DataFrame(columns).assign(u=0.5), **options).schema.columns[:-1]]
+    return [
+        column.kind for column in infer_column_types(pd.DataFrame(columns).assign(u=0.5), **options).schema.columns[:-1]
+    ]
 
 
 COUNT, RNG = np.arange(400), np.random.default_rng(0)
@@ -209,13 +264,13 @@ def test_a_measurement_by_which_the_table_is_sorted_stays(spread):
 
 
 def test_a_table_of_nothing_but_a_count():
-    assert judge(pd.DataFrame({"dose": COUNT})).schema.used == [Column("dose")]
+    assert infer_column_types(pd.DataFrame({"dose": COUNT})).schema.used == [Column("dose")]
     with pytest.raises(ValueError, match="no columns of features, but for row numbers"):
-        judge(pd.DataFrame({"id": COUNT}))
+        infer_column_types(pd.DataFrame({"id": COUNT}))
 
 
-def test_dates_whose_order_is_in_doubt_are_not_guessed():
-    found = judge(pd.DataFrame({"day": ["01/02/2024", "01/03/2024"]}))
+def test_dates_whose_order_is_unknown_are_not_guessed():
+    found = infer_column_types(pd.DataFrame({"day": ["01/02/2024", "01/03/2024"]}))
     assert found.schema.used == [Column("day")] and "day or the month first" in found.notes[0]
 
 
@@ -224,7 +279,7 @@ def test_dates_whose_order_is_in_doubt_are_not_guessed():
     [("$5", "€5"), ("5%", "five"), ("13/01/2020", "01/13/2020"), ("2020-01-13", "now"), ("9:30", "9:75")],
 )
 def test_a_cell_in_another_format_is_refused_by_name(old, new):
-    schema = judge(pd.DataFrame({"a": [old]})).schema
+    schema = infer_column_types(pd.DataFrame({"a": [old]})).schema
     with pytest.raises(ValueError, match=r"row 1, column 'a': .* as in training"):
         schema(pd.DataFrame({"a": [old, new]}))
 
@@ -244,7 +299,7 @@ def test_drift_is_reported_and_ordinary_rows_are_not():
         return pd.DataFrame(numbers).assign(ticket=rng.zipf(1.1, rows).astype(str), site=rng.choice(list("pqr"), rows))
 
     encoder = TableEncoder.fit(sample(300).astype({"ticket": "category"}), remember=True)
-    assert not any(drift(encoder, sample(rows)) for rows in (20, 50, 200, 2000))
+    assert not any(describe_drift(encoder, sample(rows)) for rows in (20, 50, 200, 2000))
     new = sample(100)
     changes = [
         new.heat * 1.8 + 32,
@@ -254,7 +309,7 @@ def test_drift_is_reported_and_ordinary_rows_are_not():
         new.site.replace("p", "P1"),
     ]
     for changed in changes:
-        assert drift(encoder, new.assign(**{changed.name: changed})).startswith(f"In column {changed.name!r}")
+        assert describe_drift(encoder, new.assign(**{changed.name: changed})).startswith(f"In column {changed.name!r}")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parsers', 'main']
 
-# %% ../../nbs/4_library/cli/flags.ipynb #92ba6417
+# %% ../../nbs/4_library/cli/flags.ipynb #529e1128
 import argparse
 import os
 import sys
@@ -13,13 +13,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from typing import Any, NoReturn
 
-from .. import __version__
-from ..base.names import BUILT_IN, check_name
-from ..fitting.settings import CHOICES, Settings
+from wide_stoch_pac import __version__
+from wide_stoch_pac.base.names import BUILT_IN, check_name
+from wide_stoch_pac.fitting.settings import CHOICES, Settings
+from wide_stoch_pac.tables.messages import option_style
 
-# %% ../../nbs/4_library/cli/flags.ipynb #12d3a362
+# %% ../../nbs/4_library/cli/flags.ipynb #6cff6ede
 def _whole(text: str) -> int:
     """An integer, which may be written as 1_200_000, 1e6 or 2^64."""
     base, caret, power = text.replace("**", "^").partition("^")
@@ -43,7 +45,7 @@ def _weights(text: str) -> str | dict[str, float]:
     pairs = [item.rsplit("=", 1) for item in text.split(",")]
     return text if text == "balanced" else {label.strip(): float(weight) for label, weight in pairs}
 
-
+# %% ../../nbs/4_library/cli/flags.ipynb #ae7c4380
 def _axis(text: str) -> tuple[str, list[Any]]:
     """OPTION=A,B,C. Within one value, a slash separates the layers."""
     name, values = text.split("=")
@@ -71,53 +73,136 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "grid": (_axis, "OPTION=A,B[,…]"),
 }
 
+# %% ../../nbs/4_library/cli/flags.ipynb #90d5f0b0
+def _parse(kind: str, text: str) -> Any:
+    read, form = _READERS[kind]
+    try:
+        return read(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"cannot read {text!r} as {form}") from None
+
 
 def _add_options(parser: Any, names: Sequence[str] | None = None) -> None:
     for option in fields(Settings):
         if names is not None and option.name not in names:
             continue
-        kind, meaning = option.metadata["kind"], option.metadata["meaning"]
-        flag, (read, form) = "--" + option.name.replace("_", "-"), _READERS[kind]
+        flag, kind, meaning = "--" + option.name.replace("_", "-"), option.metadata["kind"], option.metadata["meaning"]
         if choices := BUILT_IN.get(option.name) or CHOICES.get(option.name):
             meaning += f" ({', '.join(choices)})"
-        meaning += f" [default: {option.default}]" if option.default is not None and kind != "switch" else ""
-
-        def parse(text: str, read: Callable[[str], Any] = read, form: str = form) -> Any:
-            try:
-                return read(text)
-            except ValueError:
-                raise argparse.ArgumentTypeError(f"cannot read {text!r} as {form}") from None
-
         if kind == "switch":
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
-        else:
-            parser.add_argument(
-                flag,
-                type=parse,
-                metavar=form,
-                action="append" if kind in ("grid", "columns") else "store",
-                help=meaning,
-            )
+            continue
+        meaning += "" if option.default is None else f" [default: {option.default}]"
+        action = "append" if kind in ("grid", "columns") else "store"
+        parser.add_argument(flag, type=partial(_parse, kind), metavar=_READERS[kind][1], action=action, help=meaning)
 
-
+# %% ../../nbs/4_library/cli/flags.ipynb #a3a71645
 def _add_reading(parser: argparse.ArgumentParser, labelled: bool = True) -> None:
-    group = parser.add_argument_group("reading the data")
+    add = parser.add_argument_group("reading the data").add_argument
     if labelled:
-        group.add_argument(
-            "--label", metavar="COLUMN", help="the label's column, by name or number; by default the last"
-        )
-        group.add_argument("--text", metavar="COLUMN", action="append", default=[], help="a column to keep as typed")
-        group.add_argument("--data-dir", metavar="DIR", help="a folder that holds the named data set's files")
-    group.add_argument("--sheet", metavar="NAME", help="a workbook's sheet; by default the first that holds a table")
-    group.add_argument("--sep", metavar="CHAR", help="the separator, or tab or space")
-    group.add_argument("--decimal", metavar="CHAR", help="the decimal mark")
-    group.add_argument("--encoding", metavar="NAME", help="the text encoding, such as cp1252")
-    group.add_argument(
-        "--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns"
-    )
+        add("--label", metavar="COLUMN", help="the label's column, by name or number; by default the last")
+        add("--text", metavar="COLUMN", action="append", default=[], help="a column to keep as typed")
+        add("--data-dir", metavar="DIR", help="a folder that holds the named data set's files")
+    add("--sheet", metavar="NAME", help="a workbook's sheet; by default the first that holds a table")
+    add("--sep", metavar="CHAR", help="the separator, or tab or space")
+    add("--decimal", metavar="CHAR", help="the decimal mark")
+    add("--encoding", metavar="NAME", help="the text encoding, such as cp1252")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
 
-# %% ../../nbs/4_library/cli/flags.ipynb #b3113dba
+
+def as_flag(name: str, value: object) -> str:
+    """An option of the table readers, and any value, as they are typed on the command line."""
+    flag = "--id" if name == "beside" else f"--no-{name}" if value is False else f"--{name}"
+    if not isinstance(value, str):
+        return flag
+    return f"{flag} {value}" if name in ("sep", "decimal") else f"{flag} {value!r}"
+
+# %% ../../nbs/4_library/cli/flags.ipynb #2ba3bf46
 _TABLES = "a table (CSV, TSV, Excel, Parquet, Feather, JSON lines or ARFF, compressed or not)"
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    folders = "a folder of IDX files, or a folder with a sub-folder of pictures for each class"
+    sources = f"binary-mnist, mnist, fashion-mnist, cifar-10, toy, {_TABLES}, an .npz file, {folders}"
+    add = parser.add_argument
+    add("data", metavar="DATA", help=sources)
+    add("--out", metavar="RUN", help="save the run in this folder")
+    add("--overwrite", action="store_true", help="replace a run that is already at --out")
+    add("--resume", action="store_true", help="carry on from this command's checkpoint")
+    add("--json", action="store_true", help="print certificate.json and nothing else")
+    add("--export", metavar="FILE", help="also write a fixed predictor as an ONNX file")
+    add("--report", metavar="FILE", help="also write the report, as an HTML page")
+    _add_options(parser.add_argument_group("options of fit"))
+    _add_reading(parser)
+
+
+def _verify(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the run's folder")
+    add("--data", metavar="DATA", help="what it was trained on; without this the loss is not checked")
+    add("--draws", type=_whole, metavar="N", help="fresh draws for the loss [default: 1,200,000]")
+    _add_options(parser, ["device"])
+    _add_reading(parser)
+
+# %% ../../nbs/4_library/cli/flags.ipynb #eb714a98
+def _predict(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the run's folder")
+    add("data", metavar="FILE", help=f"{_TABLES}, an .npz or IDX file, a picture, or a folder")
+    add("more", metavar="PICTURE", nargs="*", default=[], help="more pictures, or folders of them")
+    add("--out", metavar="FILE", help="write the answers to this CSV file, in UTF-8")
+    add("--overwrite", action="store_true", help="replace a file that is already at --out")
+    beside = "copy this column beside the answers; with no name, the identifiers that training left out"
+    add("--id", metavar="COLUMN", nargs="?", const="", action="append", help=beside)
+    add("--rule", default="sample", help="sample, which the bound covers, or vote, at twice the bound")
+    add("--seed", type=_whole, metavar="N", help="repeat a call's noise; by default it is always new")
+    _add_options(parser, ["device"])
+    _add_reading(parser, labelled=False)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("file", metavar="FILE", help="the ONNX file to write")
+    parser.add_argument("--data", metavar="DATA", help="examples on which to check the file, beside made-up ones")
+    _add_reading(parser, labelled=False)
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("file", metavar="FILE", help="the page to write")
+
+# %% ../../nbs/4_library/cli/flags.ipynb #a47c189b
+def _reproduce(parser: argparse.ArgumentParser) -> None:
+    add, ours = parser.add_argument, ["scales", "widths", "records", "ablation", "tightest", "models"]
+    targets = ["table1", "table2", "figure1", "figure2", *ours]
+    add("target", choices=targets, help="the paper's tables and figures, or one of ours")
+    add("--out", metavar="DIR", default="reproduced", help="where results go [default: reproduced]")
+    add("--examples", type=_whole, metavar="N", help="use only the first N examples, for a trial")
+    add("--row", action="append", metavar="NAME", help="compute only this row; may be repeated")
+    add("--data-dir", metavar="DIR", help="a folder that holds CIFAR-10")
+    _add_options(parser, ["prior", "width", "epochs", "draws", "seed", "device"])
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="FILE", default="bench.json", help="the JSON report [default: bench.json]")
+    add("--repeats", type=_whole, default=3, metavar="N", help="rounds of measurements [default: 3]")
+    add("--examples", type=_whole, metavar="N", help="use only the first N examples, for a trial")
+    job = "time only the jobs whose names start so, and update them in the report; may be repeated"
+    add("--job", action="append", metavar="NAME", help=job)
+    add("--json", action="store_true", help="print the JSON report and nothing else")
+    _add_options(parser, ["width", "device"])
+
+# %% ../../nbs/4_library/cli/flags.ipynb #f30f7bff
+_COMMANDS = {
+    "train": (_train, "train a network and print its certificate"),
+    "verify": (_verify, "check a saved run"),
+    "predict": (_predict, "print a label for each example, as CSV"),
+    "export": (_export, "write a fixed predictor as one ONNX file, from raw inputs to labels"),
+    "report": (_report, "write one HTML page that explains a run's guarantee"),
+    "reproduce": (_reproduce, "compute a table or figure; run it again to carry on after an interruption"),
+    "bench": (_bench, "time training and certification against the hardware's floor"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -130,88 +215,11 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     top = _Parser(prog="wide-stoch-pac", description="Train wide stochastic networks, and certify their error.")
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-
-    train = command("train", "train a network and print its certificate")
-    folders = "a folder of IDX files, or a folder with a sub-folder of pictures for each class"
-    sources = f"binary-mnist, mnist, fashion-mnist, cifar-10, toy, {_TABLES}, an .npz file, {folders}"
-    train.add_argument("data", metavar="DATA", help=sources)
-    train.add_argument("--out", metavar="RUN", help="save the run in this folder")
-    train.add_argument("--overwrite", action="store_true", help="replace a run that is already at --out")
-    train.add_argument("--resume", action="store_true", help="carry on from this command's checkpoint")
-    train.add_argument("--json", action="store_true", help="print certificate.json and nothing else")
-    train.add_argument("--export", metavar="FILE", help="also write a fixed predictor as an ONNX file")
-    train.add_argument("--report", metavar="FILE", help="also write the report, as an HTML page")
-    _add_options(train.add_argument_group("options of fit"))
-    _add_reading(train)
-
-    verify = command("verify", "check a saved run")
-    verify.add_argument("run", metavar="RUN", help="the run's folder")
-    verify.add_argument("--data", metavar="DATA", help="what it was trained on; without this the loss is not checked")
-    verify.add_argument("--draws", type=_whole, metavar="N", help="fresh draws for the loss [default: 1,200,000]")
-    _add_options(verify, ["device"])
-    _add_reading(verify)
-
-    predict = command("predict", "print a label for each example, as CSV")
-    predict.add_argument("run", metavar="RUN", help="the run's folder")
-    predict.add_argument("data", metavar="FILE", help=f"{_TABLES}, an .npz or IDX file, a picture, or a folder")
-    predict.add_argument("more", metavar="PICTURE", nargs="*", default=[], help="more pictures, or folders of them")
-    predict.add_argument("--out", metavar="FILE", help="write the answers to this CSV file, in UTF-8")
-    predict.add_argument("--overwrite", action="store_true", help="replace a file that is already at --out")
-    beside = "copy this column beside the answers; with no name, the identifiers that training left out"
-    predict.add_argument("--id", metavar="COLUMN", nargs="?", const="", action="append", help=beside)
-    predict.add_argument("--rule", default="sample", help="sample, which the bound covers, or vote, at twice the bound")
-    predict.add_argument("--seed", type=_whole, metavar="N", help="repeat a call's noise; by default it is always new")
-    _add_options(predict, ["device"])
-    _add_reading(predict, labelled=False)
-
-    export = command("export", "write a fixed predictor as one ONNX file, from raw inputs to labels")
-    export.add_argument("run", metavar="RUN", help="the run's folder")
-    export.add_argument("file", metavar="FILE", help="the ONNX file to write")
-    export.add_argument("--data", metavar="DATA", help="examples on which to check the file, beside made-up ones")
-    _add_reading(export, labelled=False)
-
-    report = command("report", "write one HTML page that explains a run's guarantee")
-    report.add_argument("run", metavar="RUN", help="the run's folder")
-    report.add_argument("file", metavar="FILE", help="the page to write")
-
-    reproduce = command("reproduce", "compute a table or figure; run it again to carry on after an interruption")
-    targets = [
-        "table1",
-        "table2",
-        "figure1",
-        "figure2",
-        "scales",
-        "widths",
-        "records",
-        "ablation",
-        "tightest",
-        "models",
-    ]
-    reproduce.add_argument("target", choices=targets, help="the paper's tables and figures, or one of ours")
-    reproduce.add_argument("--out", metavar="DIR", default="reproduced", help="where results go [default: reproduced]")
-    reproduce.add_argument("--examples", type=_whole, metavar="N", help="use only the first N examples, for a trial")
-    reproduce.add_argument("--row", action="append", metavar="NAME", help="compute only this row; may be repeated")
-    reproduce.add_argument("--data-dir", metavar="DIR", help="a folder that holds CIFAR-10")
-    _add_options(reproduce, ["prior", "width", "epochs", "draws", "seed", "device"])
-
-    bench = command("bench", "time training and certification against the hardware's floor")
-    bench.add_argument("--out", metavar="FILE", default="bench.json", help="the JSON report [default: bench.json]")
-    bench.add_argument("--repeats", type=_whole, default=3, metavar="N", help="rounds of measurements [default: 3]")
-    bench.add_argument("--examples", type=_whole, metavar="N", help="use only the first N examples, for a trial")
-    bench.add_argument(
-        "--job",
-        action="append",
-        metavar="NAME",
-        help="time only the jobs whose names start so, and update them in the report; may be repeated",
-    )
-    bench.add_argument("--json", action="store_true", help="print the JSON report and nothing else")
-    _add_options(bench, ["width", "device"])
+    for name, (add_flags, purpose) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
     return {"": top, **commands.choices}
 
-# %% ../../nbs/4_library/cli/flags.ipynb #c17aeead
+# %% ../../nbs/4_library/cli/flags.ipynb #d72ae1cf
 def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `fit` that the flags set."""
     names = [option.name for option in fields(Settings)]
@@ -223,7 +231,7 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def _complain(kind: str, message: object) -> None:
+def _print_message(kind: str, message: object) -> None:
     """One line on standard error, with any character that a terminal would act on spelt out."""
     shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(message))
     with suppress(OSError):
@@ -238,7 +246,7 @@ def _flush() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise OSError(error.errno, error.strerror, "standard output") from None
 
-
+# %% ../../nbs/4_library/cli/flags.ipynb #dc507dd5
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     for stream in (sys.stdout, sys.stderr):
@@ -252,8 +260,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from wide_stoch_pac.cli import commands
 
         keep_freed_memory()
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        with warnings.catch_warnings(), option_style(as_flag):
+            warnings.showwarning = lambda message, *_, **__: _print_message("warning", message)
             try:
                 return int(getattr(commands, args.command)(args, options))
             finally:
@@ -262,7 +270,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, RuntimeError, ImportError) as error:
-        _complain("error", (str(error) or "out of memory").splitlines()[0])
+        _print_message("error", (str(error) or "out of memory").splitlines()[0])
         return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainingTable', 'read_for_training', 'LaterTable', 'read_by_schema']
 
-# %% ../../nbs/4_library/tables/table_files.ipynb #b153faf8
+# %% ../../nbs/4_library/tables/table_files.ipynb #66bbe7ac
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -16,15 +16,18 @@ from typing import Any
 import pandas as pd
 from numpy.typing import NDArray
 
-from .column_types import judge
-from .encoding import CategoricalRule, TableEncoder
-from .schema import LEFT_OUT, Schema
-from .sheet_values import Values, is_laid_out_anew, read_labels, read_values, refuse_doubts
-from .sheets import Dialect, Sheet, find, has_index, matching, naming, open_sheet, own_places
-from .text_layout import MISSING, Layout, is_number, listed
+from wide_stoch_pac.tables.column_names import column_positions, find_column, has_index, match_columns
+from wide_stoch_pac.tables.column_types import infer_column_types
+from wide_stoch_pac.tables.decimal_marks import check_marks
+from wide_stoch_pac.tables.encoding import CategoricalRule, TableEncoder
+from wide_stoch_pac.tables.messages import listed, option, with_file_name
+from wide_stoch_pac.tables.schema import LEFT_OUT, Layout, Schema
+from wide_stoch_pac.tables.sheet_values import read_labels, read_values
+from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
+from wide_stoch_pac.tables.value_formats import MISSING, is_number
 
-# %% ../../nbs/4_library/tables/table_files.ipynb #d93fb284
-_MARKERS, _UNSAID = MISSING - {""}, Dialect()
+# %% ../../nbs/4_library/tables/table_files.ipynb #838e9dde
+_MARKERS, _NO_DIALECT = MISSING - {""}, Dialect()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,51 +41,48 @@ class TrainingTable:
     notes: tuple[str, ...]
 
 
-def _find_all(names: Collection[str], places: dict[str, int], flag: str, label: str) -> list[str]:
-    """The columns that a flag names. One value may list several, with commas."""
+def _find_all(names: Collection[str], places: dict[str, int], given_as: str, label: str) -> list[str]:
+    """The columns that the option `given_as` names. One value may list several, with commas."""
     parts = [part for name in names for part in ([name] if name.strip() in places else name.split(","))]
-    found = list(dict.fromkeys(find(part.strip(), places, flag) for part in parts))
-    if label in found and flag != "--text":
-        raise ValueError(f"{flag} names {label!r}, which is the label; --label chooses another")
+    found = list(dict.fromkeys(find_column(part.strip(), places, option(given_as)) for part in parts))
+    if label in found and given_as != "text":
+        raise ValueError(f"{option(given_as)} names {label!r}, which is the label; {option('label')} chooses another")
     return [name for name in found if name != label]
 
-
+# %% ../../nbs/4_library/tables/table_files.ipynb #4a593c61
 def read_for_training(
     path: str | Path,
-    dialect: Dialect = _UNSAID,
+    dialect: Dialect = _NO_DIALECT,
     *,
     label: str | None = None,
     text: Collection[str] = (),
     drop: Collection[str] = (),
     keep: Collection[str] = (),
 ) -> TrainingTable:
-    """Read a table and judge its schema. A column is given by its name, or its number from 1; the label is the last."""
-    with naming(path):
-        sheet = open_sheet(path, dialect)
-        places = own_places(sheet)
+    """Read a table and infer its schema. A column is given by its name, or its number from 1; the label is the last."""
+    with with_file_name(path):
+        sheet = read_sheet(path, dialect)
+        places = column_positions(sheet)
         names = tuple(places)
         if len(names) < 2:
-            raise ValueError("found one column, but features and a label need two; pass --sep, such as --sep space")
+            advice = f"pass {option('sep')}, such as {option('sep', 'space')}"
+            raise ValueError(f"found one column, but features and a label need two; {advice}")
         if sheet.header is None:
             sheet.notes.append(f"Found no header, so the columns are named 'column 1' to {names[-1]!r}.")
-        name = names[-1] if label is None else find(label, places, "--label")
-        typed, dropped, kept = (
-            _find_all(given, places, flag, name)
-            for flag, given in (("--text", text), ("--drop", drop), ("--keep", keep))
-        )
+        name = names[-1] if label is None else find_column(label, places, option("label"))
+        typed, dropped = _find_all(text, places, "text", name), _find_all(drop, places, "drop", name)
+        kept = [*_find_all(keep, places, "keep", name), *sorted(set(typed) - set(dropped))]
         y = read_labels(sheet, name, places.pop(name), merge=True)
+        typed += [each for each in places if each not in (*typed, *dropped) and sheet.holds_codes(places[each])]
         values = read_values(sheet, places, dict.fromkeys([*typed, *dropped], _MARKERS), compact=True)
         found = sheet.dialect
-        spelt = {"sep": found.sep, "decimal": values.decimal, "encoding": found.encoding}
-        if sheet.converted:
-            spelt = {"decimal": dialect.decimal}
-        layout = Layout(
-            names, name, bool(found.header), grouped=values.grouped, sheet=found.sheet, typed=tuple(typed), **spelt
-        )
-        judged = judge(values.frame, drop=dropped, keep=[*kept, *sorted(set(typed) - set(dropped))], layout=layout)
-        return TrainingTable(values.frame, y, judged.schema, layout, (*sheet.notes, *judged.notes))
+        sep, encoding = (None, None) if sheet.converted else (found.sep, found.encoding)
+        decimal = dialect.decimal if sheet.converted else values.decimal
+        layout = Layout(names, name, bool(found.header), sep, decimal, values.grouped, encoding, found.sheet, (*typed,))
+        inferred = infer_column_types(values.frame, drop=dropped, keep=kept, layout=layout)
+        return TrainingTable(values.frame, y, inferred.schema, layout, (*sheet.notes, *inferred.notes))
 
-# %% ../../nbs/4_library/tables/table_files.ipynb #241feb6f
+# %% ../../nbs/4_library/tables/table_files.ipynb #43973abc
 def _could_identify(cells: list[str]) -> bool:
     filled = [cell for cell in cells if cell]
     return len(set(filled)) == len(filled) and all(cell.isdecimal() or not is_number(cell) for cell in filled)
@@ -102,7 +102,8 @@ def _in_order(sheet: Sheet, schema: Schema, layout: Layout, classes: Collection[
     ]
     if not fitting:
         widths = " or ".join(map(str, sorted({len(order) for order in orders})))
-        raise ValueError(f"the run needs {widths} columns but the file has {sheet.width}; add a header or pass --sep")
+        advice = f"add a header or pass {option('sep')}"
+        raise ValueError(f"the run needs {widths} columns but the file has {sheet.width}; {advice}")
 
     def is_plausible(places: dict[str, int]) -> bool:
         labels = set(sheet.column(places[layout.label])) - {""} if layout.label in places else set()
@@ -115,14 +116,14 @@ def _in_order(sheet: Sheet, schema: Schema, layout: Layout, classes: Collection[
     sheet.notes.append(f"Found none of the run's names, so took the columns in order as {listed(plausible[0])}.")
     return plausible[0]
 
-
+# %% ../../nbs/4_library/tables/table_files.ipynb #394241fe
 def _places(sheet: Sheet, schema: Schema, layout: Layout, classes: Collection[str], labelled: bool) -> dict[str, int]:
     """The place of each column of the file, under the run's name for it if it has one."""
     needed = [column.name for column in schema.used]
     if sheet.header is None:
         return _in_order(sheet, schema, layout, classes, labelled)
-    own = own_places(sheet, needed)
-    found = matching(layout.columns, own)
+    own = column_positions(sheet, needed)
+    found = match_columns(layout.columns, own)
     if absent := [name for name in needed if name not in found]:
         if all(re.fullmatch(r"(column )?\d+", name) for name in needed):
             return _in_order(sheet, schema, layout, classes, labelled)
@@ -130,7 +131,7 @@ def _places(sheet: Sheet, schema: Schema, layout: Layout, classes: Collection[st
     taken = set(found.values())
     return {name: place for name, place in own.items() if place not in taken} | found
 
-
+# %% ../../nbs/4_library/tables/table_files.ipynb #9efb993e
 def _text_columns(schema: Schema, encoder: TableEncoder) -> dict[str, Collection[str]]:
     """The columns that stay text, each with the markers of a gap that were text in training."""
     rules, typed = encoder.rules, schema.layout.typed if schema.layout else ()
@@ -143,27 +144,6 @@ def _text_columns(schema: Schema, encoder: TableEncoder) -> dict[str, Collection
     return text
 
 
-def _check_marks(sheet: Sheet, places: dict[str, int], schema: Schema, values: Values) -> None:
-    """Refuse amounts, and numbers in a workbook or its like, whose marks may not mean what they did in training."""
-    layout = schema.layout
-    for column in schema.used:
-        name, is_read = column.name, values.frame[column.name].dtype.kind in "iuf"
-        if column.kind == "amount" and not is_read:
-            usual = "," if sheet.dialect.sep == ";" else "."
-            anew = usual != column.decimal if layout is None else is_laid_out_anew(sheet, layout)
-            if values.decimal not in (None, column.decimal, layout and layout.decimal) and not sheet.converted:
-                refuse_doubts(sheet, name, places[name], column.decimal, ".,")
-            elif anew:
-                refuse_doubts(
-                    sheet, name, places[name], column.decimal, "." if usual == column.decimal == "." else ".,"
-                )
-        elif is_read and sheet.converted and layout is not None and is_laid_out_anew(sheet, layout):
-            if name in layout.grouped:
-                refuse_doubts(sheet, name, places[name], ".", ".," if layout.decimal == "," else ".")
-            elif name in values.grouped:
-                refuse_doubts(sheet, name, places[name], ".", ",")
-
-
 def _with_mark(frame: pd.DataFrame, schema: Schema, decimal: str) -> pd.DataFrame:
     """The frame, with its amounts read by this decimal mark."""
     for column in schema.used:
@@ -172,7 +152,7 @@ def _with_mark(frame: pd.DataFrame, schema: Schema, decimal: str) -> pd.DataFram
                 frame[column.name] = replace(column, decimal=decimal).read(frame[column.name])
     return frame
 
-
+# %% ../../nbs/4_library/tables/table_files.ipynb #a3f234cc
 @dataclass(frozen=True, eq=False)
 class LaterTable:
     """The columns that a run uses, indexed by line; any labels; the cells of the columns asked for; and notes."""
@@ -182,13 +162,13 @@ class LaterTable:
     beside: dict[str, list[str]]
     notes: tuple[str, ...]
 
-
+# %% ../../nbs/4_library/tables/table_files.ipynb #0900d2f3
 def read_by_schema(
     path: str | Path,
     schema: Schema,
     encoder: TableEncoder,
     classes: Sequence[object],
-    dialect: Dialect = _UNSAID,
+    dialect: Dialect = _NO_DIALECT,
     *,
     labelled: bool = False,
     label: str | None = None,
@@ -200,22 +180,24 @@ def read_by_schema(
         unused = "label" + "_" * max(map(len, schema.names)) * ("label" in schema.names)
         layout = Layout((*schema.names, unused), unused)
     needed = [column.name for column in schema.used]
-    with naming(path):
-        sheet = open_sheet(path, dialect, [name.strip() for name in needed], layout, empty_rows=not labelled)
+    with with_file_name(path):
+        sheet = read_sheet(path, dialect, [name.strip() for name in needed], layout, empty_rows=not labelled)
         places = _places(sheet, schema, layout, list(map(str, classes)), labelled)
         y, extra = None, [name for name in places if name not in layout.columns]
         if labelled:
             usual = extra[-1] if extra and layout.label not in places else layout.label
-            name = find(usual if label is None else label, places, "--label")
+            name = find_column(usual if label is None else label, places, option("label"))
             y, extra = read_labels(sheet, name, places[name], merge=True), [each for each in extra if each != name]
         identifiers = [c.name for c in schema.columns if c.kind in ("row number", "identifier") and c.name in places]
         if "" in beside and not identifiers:
-            raise ValueError("the file has no column that training took for an identifier; name one, as in --id COLUMN")
-        copied = [each for name in beside for each in ([find(name, places, "--id")] if name else identifiers)]
+            raise ValueError(f"no column is one that training took for an identifier; name one with {option('beside')}")
+        asked = [[find_column(name, places, option("beside"))] if name else identifiers for name in beside]
+        copied = [name for names in asked for name in names]
         if ignored := [name for name in extra if name not in copied]:
             sheet.notes.append(f"Ignored the columns that the run does not use: {listed(ignored)}.")
         values = read_values(sheet, {name: places[name] for name in needed}, _text_columns(schema, encoder), layout)
         if dialect.decimal is None:
-            _check_marks(sheet, places, schema, values)
+            numeric = {str(name) for name, dtype in values.frame.dtypes.items() if dtype.kind in "iuf"}
+            check_marks(sheet, places, schema, values.decimal, numeric, values.grouped)
         x = values.frame if dialect.decimal is None else _with_mark(values.frame, schema, dialect.decimal)
         return LaterTable(x, y, {name: sheet.column(places[name]) for name in copied}, tuple(sheet.notes))

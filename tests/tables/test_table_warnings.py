@@ -9,11 +9,11 @@ import pytest
 import torch
 from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 
-from wide_stoch_pac.cli.table_summary import understanding
+from wide_stoch_pac.cli.table_summary import describe_table
 from wide_stoch_pac.fitting.settings import Settings
 from wide_stoch_pac.fitting.table_input import Understood
-from wide_stoch_pac.tables.column_types import judge
-from wide_stoch_pac.tables.drift import drift
+from wide_stoch_pac.tables.column_types import infer_column_types
+from wide_stoch_pac.tables.drift import describe_drift
 from wide_stoch_pac.tables.encoding import TableEncoder
 from wide_stoch_pac.tables.sheets import Dialect
 from wide_stoch_pac.tables.table_files import read_by_schema, read_for_training
@@ -24,7 +24,7 @@ GAPPED = np.sort(RNG.integers(12_000, size=600))
 START = pd.Timestamp("2024-01-01")
 
 
-def doubts(columns, labels, **options):
+def recorded(columns, labels, **options):
     """The topics that are recorded, each of which must have been a warning too."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         found = Understood.of(pd.DataFrame(columns), torch.tensor(np.array(labels)), Settings.of(**options))
@@ -38,7 +38,7 @@ def doubts(columns, labels, **options):
 def test_rows_in_groups_are_recorded(spell, options):
     for visits, expected in [(1, []), (2, ["repeated rows"]), (4, ["repeated rows"]), (10, ["repeated rows"])]:
         columns = {"patient_id": [spell(row // visits) for row in SHUFFLE], "store_id": SHUFFLE % 12, "u": NOISE}
-        assert doubts(columns, (NOISE > 0).astype(int), **options) == expected
+        assert recorded(columns, (NOISE > 0).astype(int), **options) == expected
 
 
 @pytest.mark.parametrize(
@@ -57,25 +57,25 @@ def test_rows_in_groups_are_recorded(spell, options):
 )
 def test_a_column_that_follows_sorted_labels_is_recorded(name, values, in_any_order):
     frame = pd.DataFrame({name: values, "u": NOISE})
-    assert doubts(frame, SORTED) == ["row number"]
-    assert doubts(frame, SORTED[SHUFFLE]) == []
-    assert doubts(frame.iloc[SHUFFLE], SORTED[SHUFFLE]) == ["row number"] * in_any_order
+    assert recorded(frame, SORTED) == ["row number"]
+    assert recorded(frame, SORTED[SHUFFLE]) == []
+    assert recorded(frame.iloc[SHUFFLE], SORTED[SHUFFLE]) == ["row number"] * in_any_order
 
 
 @pytest.mark.parametrize("name", ["customer_no", "PATIENTID"])
 def test_more_names_of_identifiers(name):
-    assert judge(pd.DataFrame({name: GAPPED, "PAID": GAPPED})).schema.used[0].name == "PAID"
+    assert infer_column_types(pd.DataFrame({name: GAPPED, "PAID": GAPPED})).schema.used[0].name == "PAID"
 
 
 @pytest.mark.parametrize("loader", [load_iris, load_wine, load_breast_cancer])
-def test_honest_features_of_a_sorted_file_are_not_doubted(loader):
+def test_honest_features_of_a_sorted_file_are_not_suspected(loader):
     x, y = loader(return_X_y=True, as_frame=True)
     x = x.assign(flag=y > 0, dose=NOISE[: len(y)] * (y > 0), site=np.where(y, "p", "q"), constant=1)
-    assert doubts(x.iloc[np.argsort(y, kind="stable")], np.sort(y)) == []
+    assert recorded(x.iloc[np.argsort(y, kind="stable")], np.sort(y)) == []
 
 
 def test_two_digit_years_are_shown_and_hold_later_dates_to_their_century():
-    found = judge(pd.DataFrame({"born": ["25/12/55", "13/01/70"]}))
+    found = infer_column_types(pd.DataFrame({"born": ["25/12/55", "13/01/70"]}))
     assert "from 1970-01-13 to 2055-12-25" in found.notes[0]
     later = pd.DataFrame({"born": ["1970-01-13", "1955-12-25"]})
     for frame in (later, later.astype("datetime64[s]")):
@@ -143,11 +143,11 @@ def test_more_gaps_than_in_training_are_reported():
         return frame.mask(rng.random(frame.shape) < [0.02, 0.04, 0.75])
 
     encoder = TableEncoder.from_json(json.loads(json.dumps(TableEncoder.fit(sample(300), remember=True).to_json())))
-    assert not any(drift(encoder, sample(rows)) for rows in (1, 3, 10, 30, 100, 3000))
+    assert not any(describe_drift(encoder, sample(rows)) for rows in (1, 3, 10, 30, 100, 3000))
     new = sample(200)
     for name in new:
-        assert f"{name!r}, 200 of 200 cells are empty" in drift(encoder, new.assign(**{name: np.nan}))
-    assert "'None' is gone" in drift(encoder, new.mask(new == "None"))
+        assert f"{name!r}, 200 of 200 cells are empty" in describe_drift(encoder, new.assign(**{name: np.nan}))
+    assert "'None' is gone" in describe_drift(encoder, new.mask(new == "None"))
 
 
 def test_a_header_that_is_one_name_short_needs_row_names_in_training(later):
@@ -166,14 +166,14 @@ def test_one_row_of_empty_cells_is_a_row(later):
 @pytest.mark.parametrize("unit", ["ms", "s", "D"])
 def test_durations_in_a_file_are_read_as_in_a_frame(tmp_path, unit):
     frame = pd.DataFrame({"wait": pd.to_timedelta(GAPPED[SHUFFLE[:30]] - 3000, unit), "y": "p"})
-    frame.to_csv(tmp_path / "t.csv", index=False)  # as Parquet is turned into text
+    frame.to_csv(tmp_path / "t.csv", index=False)
     table = read_for_training(tmp_path / "t.csv")
-    assert table.schema(table.x).wait.tolist() == judge(frame).schema(frame).wait.tolist()
+    assert table.schema(table.x).wait.tolist() == infer_column_types(frame).schema(frame).wait.tolist()
     assert np.allclose(table.schema(table.x).wait, frame.wait.dt.total_seconds())
 
 
 def test_a_copy_of_the_label_is_pointed_out(tmp_path):
     y = SHUFFLE[:40] % 2
     pd.DataFrame({"copy": np.where(y, "yes", "no"), "u": NOISE[:40] > 0, "y": y}).to_csv(tmp_path / "t", index=False)
-    said = [line for line in understanding(read_for_training(tmp_path / "t"), True) if "over again" in line]
+    said = [line for line in describe_table(read_for_training(tmp_path / "t"), True) if "over again" in line]
     assert len(said) == 1 and "'copy'" in said[0]
