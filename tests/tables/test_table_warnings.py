@@ -10,8 +10,9 @@ import torch
 from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 
 from wide_stoch_pac.cli.table_summary import describe_table
+from wide_stoch_pac.fitting.input_kinds import Data
 from wide_stoch_pac.fitting.settings import Settings
-from wide_stoch_pac.fitting.table_input import Understood
+from wide_stoch_pac.fitting.table_input import TABLES
 from wide_stoch_pac.tables.column_types import infer_column_types
 from wide_stoch_pac.tables.drift import describe_drift
 from wide_stoch_pac.tables.encoding import TableEncoder
@@ -27,8 +28,10 @@ START = pd.Timestamp("2024-01-01")
 def recorded(columns, labels, **options):
     """The topics that are recorded, each of which must have been a warning too."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        found = Understood.of(pd.DataFrame(columns), torch.tensor(np.array(labels)), Settings.of(**options))
-    void = [trust for trust in found.trusted if "void" in trust.statement]
+        found = TABLES.prepare(
+            Data(TABLES, pd.DataFrame(columns), torch.tensor(np.array(labels)), ()), Settings.of(**options)
+        )
+    void = [trust for trust in found.assumptions if "void" in trust.statement]
     assert {trust.statement for trust in void} <= {str(warning.message) for warning in caught}
     return [trust.topic for trust in void]
 

@@ -18,12 +18,13 @@ from typing import Any
 
 from wide_stoch_pac.base.files import check_destination, check_writable, reserving, write_file
 from wide_stoch_pac.base.runtime import pick_device
-from wide_stoch_pac.cli.output import Progress, print_answers, say
+from wide_stoch_pac.cli.output import ProgressPrinter, print_answers, say
 from wide_stoch_pac.cli.reading import read_to_predict, read_to_train, read_to_verify
 from wide_stoch_pac.data.datasets import DATASETS, Data
 from wide_stoch_pac.export.options import check_exportable
 from wide_stoch_pac.fitting.checkpoints import Checkpoints
-from wide_stoch_pac.fitting.pipeline import Watch, fit_watched
+from wide_stoch_pac.fitting.pipeline import Monitor, run_plan
+from wide_stoch_pac.fitting.plan import plan_fit
 from wide_stoch_pac.pictures.collection import Pictures
 from wide_stoch_pac.report.page import render_report, report_destination, write_report
 from wide_stoch_pac.runs import verification
@@ -87,7 +88,7 @@ def train(args: Namespace, options: dict[str, Any]) -> int:
 
 # %% ../../nbs/4_library/cli/commands.ipynb #833b3a2c
 def _train(args: Namespace, options: dict[str, Any], checkpoints: Checkpoints) -> int:
-    device, progress = pick_device(options.get("device", "auto")), Progress()
+    device, progress = pick_device(options.get("device", "auto")), ProgressPrinter()
     given = read_to_train(args)
     data, label = given.data, given.label
     if args.data in DATASETS and data.y is not None:
@@ -100,8 +101,8 @@ def _train(args: Namespace, options: dict[str, Any], checkpoints: Checkpoints) -
         afresh = "There is no checkpoint, so training starts afresh."
         say(f"Resuming from {checkpoints.folder}." if inherited else afresh)
     try:
-        watch = Watch(progress.epoch, progress.stage, checkpoints, args.resume)
-        run = fit_watched(data.x, data.y, options, watch, schema=given.schema)
+        plan = plan_fit(data.x, data.y, options, schema=given.schema)
+        run = run_plan(plan, Monitor(progress.epoch, progress.stage, checkpoints, args.resume))
     except KeyboardInterrupt:
         if checkpoints.exists():
             say(f"The checkpoint is in {checkpoints.folder}. Repeat the command with --resume to carry on.")
@@ -127,7 +128,7 @@ def verify(args: Namespace, options: dict[str, Any]) -> int:
     x = y = None
     if args.data is not None:
         x, y = read_to_verify(args, read_run(args.run)[0])
-    report = verification.verify(args.run, x, y, progress=partial(Progress().stage, "certificate"), **options)
+    report = verification.verify(args.run, x, y, progress=partial(ProgressPrinter().stage, "certificate"), **options)
     print(report)
     return 0 if report.passed else 1
 
@@ -200,7 +201,7 @@ def reproduce(args: Namespace, options: dict[str, Any]) -> int:
         return 0
     from wide_stoch_pac.experiments import tables
 
-    progress = Progress()
+    progress = ProgressPrinter()
     options |= {"examples": args.examples, "only": args.row, "announce": say, "callback": progress.epoch}
     print(tables.reproduce(args.target, folder, data_dir=args.data_dir, **options))
     say(f"The table is in {folder} as Markdown, CSV and LaTeX.")

@@ -20,7 +20,7 @@ def say(text: str) -> None:
         print(*map(as_text, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
-class Progress:
+class ProgressPrinter:
     """Reports the epochs and the other stages of a run."""
 
     def __init__(self) -> None:

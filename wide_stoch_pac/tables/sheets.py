@@ -6,7 +6,6 @@
 __all__ = ['Dialect']
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #2fc1352d
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -208,8 +207,11 @@ class TypedSheet(Sheet):
         column = self.frame[place]
         if self.dialect.sheet is not None or column.dtype.kind != "O":
             return False
-        cells = set(self.column(place))
-        return any(map(is_number if is_categorical(column) else re.compile(r"0[0-9]+").fullmatch, cells))
+        cells = set(self.column(place)) - {""}
+        if is_categorical(column):
+            return any(map(is_number, cells))
+        digits = pd.api.types.infer_dtype(column) == "string" and all(map(str.isdecimal, cells))
+        return digits and any(cell[0] == "0" != cell for cell in cells)
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #f1ec766a
 def _typed_sheet(
