@@ -48,7 +48,7 @@ def take(x: Examples, rows: NDArray[np.int64]) -> Examples:
 # %% ../../nbs/4_library/data/inputs.ipynb #a51500cc
 def _unzipped(items: Iterable[list[Any]], pictures: bool, as_stored: bool) -> tuple[list[Any], list[Any] | None]:
     """The examples, and their labels if there are any."""
-    kept = Image.Image | os.PathLike
+    kept = (Image.Image, os.PathLike)
     pairs = [[part if isinstance(part, kept) else as_array(part) for part in item] for item in items]
     if {len(pair) for pair in pairs} not in ({1}, {2}):
         raise ValueError("a Dataset must hold at least one item, and every item must be an (example, label) pair")

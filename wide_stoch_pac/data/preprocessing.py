@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.names import name_of
-from ..base.runtime import full_precision
+from ..base.precision import full_precision
 from .adapters import PictureAdapter, adapter_of, fixed_adapter, learnt_adapter
 from .form import Form
 from .independence import check_independent
@@ -162,7 +162,7 @@ def _to_json(steps: _Steps) -> dict[str, Any]:
         "witness": list(steps.witness) if steps.witness and name == "custom" else None,
         "seed": steps.seed,
     }
-    saved = {"shape": list(steps.shape), "features": name}
+    saved: dict[str, Any] = {"shape": list(steps.shape), "features": name}
     saved |= {"encoder": steps.encoder and steps.encoder.to_json(), "scaler": steps.scaler and steps.scaler.to_json()}
     return saved | {key: value for key, value in optional.items() if value is not None}
 
