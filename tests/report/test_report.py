@@ -17,10 +17,11 @@ import pytest
 from scipy.stats import beta
 
 from wide_stoch_pac import fit, load
-from wide_stoch_pac.bounds.claims import Tally, round_up
+from wide_stoch_pac.bounds.statements import Tally, round_up
 from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.report.assumptions import assumptions
 from wide_stoch_pac.report.page import render_report
-from wide_stoch_pac.report.summary import assumptions, cautions
+from wide_stoch_pac.report.summary import caveats
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 SMALL = {"width": 12, "epochs": 3}
@@ -76,7 +77,7 @@ def screening():
 def test_every_kind_of_run_states_its_own_figures(predictor, prior, per_class):
     run = fit(X, Y, prior=prior, per_class=per_class, prior_candidates=3, **predictor, **SMALL)
     page, claim = Page(render_report(run.record)), run.certificate
-    for sentence in (claim.sentence(), *cautions(run.record), *assumptions(run.record)):
+    for sentence in (claim.sentence(), *caveats(run.record), *assumptions(run.record)):
         assert " ".join(sentence.split()) in page.text
 
     first, *steps, total = page.table("Cause")

@@ -195,6 +195,29 @@ def test_a_garbled_record_never_lowers_the_bound_or_crashes(originals, data, val
             assert run.certificate.bound == honest and run.summary()
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda record: record["data"].update(rows="200"), "data.rows: Expected int"),
+        (lambda record: record["data"].pop("fingerprint"), "data: .* missing .* fingerprint"),
+        (lambda record: record["settings"].update(seed=None), "settings.seed: Expected int"),
+        (lambda record: record["settings"].pop("features"), "lacks 'features'"),
+        (lambda record: record.update(versions=[]), "versions: Expected object"),
+        (lambda record: record.update(sampler="os.system"), "sampler"),
+        (lambda record: record.update(bound="0.1"), "bound: Expected float"),
+        (lambda record: record.update(confusion=[[0, 1]]), r"confusion\[0\]: .* length 3"),
+        (lambda record: record.update(charges=[{"reason": "a", "factor": 0}]), r"charges\[0\]: a factor of K"),
+        (lambda record: record.update(charges=[{"reason": "a", "factor": 1, "tunning": True}]), "key 'tunning'"),
+        (lambda record: record["seen"].update(widths=[None]), r"seen.widths\[0\]"),
+        (lambda record: record["prior"].update(centre=1), "centre"),
+    ],
+)
+def test_a_damaged_record_is_refused_by_its_key(runs, change, cause):
+    edit(runs / "learnt", lambda record, _: change(record), recompute=False)
+    with pytest.raises(ValueError, match=f"damaged.*certificate.json.*{cause}"):
+        load(runs / "learnt")
+
+
 def test_a_newer_format_says_to_upgrade(runs):
     edit(runs / "normal", lambda record, _: record.update(format_version=99), recompute=False)
     with pytest.raises(ValueError, match=r"format version 99.*upgrade"):

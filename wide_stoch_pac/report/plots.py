@@ -9,85 +9,58 @@ __all__ = ['plot_run']
 import io
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..bounds.chosen import inequality_of, rests_on_trust
-from ..bounds.claims import round_up
-from ..bounds.gap import Cause, gap_steps
-from ..bounds.per_class import PerClassCertificate
-from ..bounds.single_network import FixedCertificate
-from .summary import as_text
+from ..bounds.gap import GapPart
+from ..bounds.statements import BaseCertificate, Statement, round_up
+from ..certification.arguments import argument_of
+from .charts import BLUE, ORANGE, draw_lines, epoch_series, prior_series
+from .summary import printable
 from ..saved.record import Record
 from ..training.trainer import Epoch
 
 # %% ../../nbs/4_library/report/plots.ipynb #b0dbd140
-_BLUE, _ORANGE, _GREEN, _PALE = "#0072B2", "#D55E00", "#009E73", "#F0B27F"
-
-
 def _note(ax: Axes, text: str) -> None:
     ax.text(0.5, 0.5, textwrap.fill(text, 32), ha="center", va="center", color="#555555", parse_math=False)
     ax.set_axis_off()
 
 
-def _line(ax: Axes, times: Sequence[int], values: Sequence[float], **style: Any) -> None:
-    ax.plot(times, values, marker="." if len(times) <= 30 else None, **style)
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-
-
-def _from_zero(ax: Axes) -> None:
-    ax.set_ylim(min(0, ax.dataLim.y0), 1.1 * max(ax.dataLim.y1, 1e-9))
-
-
 def _draw_prior(ax: Axes, record: Record) -> None:
     ax.set_title("The prior's training")
     curves, name = record.facts.journal.prior, record.recipe.name
-    if not curves:
+    if curves:
+        draw_lines(ax, prior_series(curves))
+        ax.set(xlabel=curves[0].unit, ylabel="cross-entropy" + (", out of fold" if curves[0].unit == "step" else ""))
+    else:
         known = {
             "learnt": "The prior was learnt, but this run holds no record of how.",
             "pretrained": "The prior is centred on the model's pretrained weights.",
             "custom": "The prior is the user's own, and was not trained here.",
         }
-        return _note(ax, known.get(name, f"The {as_text(name)} prior uses no data, and needs no training."))
-    for curve, colour, dashes in zip(curves, (_BLUE, _ORANGE, _GREEN), ("-", "--", ":"), strict=False):
-        _line(ax, curve.times, curve.losses, color=colour, linestyle=dashes, label=as_text(curve.name))
-    ax.set(xlabel=curves[0].unit, ylabel="cross-entropy" + (", out of fold" if curves[0].unit == "step" else ""))
-    _from_zero(ax)
-    if len(curves) > 1:
-        for text in ax.legend(frameon=False).get_texts():
-            text.set_parse_math(False)
-    return None
+        _note(ax, known.get(name, f"The {printable(name)} prior uses no data, and needs no training."))
 
-
+# %% ../../nbs/4_library/report/plots.ipynb #21a3deb1
 def _draw_posterior(losses: Axes, kl: Axes, record: Record, history: Sequence[Epoch]) -> None:
-    claim, settings = record.certificate, record.facts.settings
-    unused = isinstance(claim, FixedCertificate) and claim.argument == "prior"
-    losses.set_title("The posterior's training" + (" (not used)" if unused and history else ""))
+    settings, wording = record.facts.settings, argument_of(record.certificate).wording(record.certificate)
+    losses.set_title("The posterior's training" + (" (not used)" if history and not wording.posterior_used else ""))
     kl.set_title("The posterior's KL")
-    if not history:
-        untrained = settings.get("epochs") == 0
-        _note(losses, "There were no epochs." if untrained else "The network was trained elsewhere.")
-        if isinstance(claim, FixedCertificate):
-            return _note(kl, f"The network's log density ratio is {claim.log_ratio:,.1f} nats.")
-        return _note(kl, f"The KL is {claim.kl:,.1f} nats.")
-    zero_one = settings.get("objective") == "invkl" or record.architecture.posterior == "shaped"
-    epochs, name = [now.epoch for now in history], "0-1 loss" if zero_one else "training loss"
-    _line(losses, epochs, [now.loss for now in history], color=_BLUE, label=name)
-    _line(losses, epochs, [now.bound for now in history], color=_ORANGE, linestyle="--", label="objective")
-    _line(kl, epochs, [now.kl for now in history], color=_BLUE)
-    losses.set(xlabel="epoch")
-    kl.set(xlabel="epoch", ylabel="nats")
-    _from_zero(losses)
-    _from_zero(kl)
-    losses.legend(frameon=False)
-    return None
+    if history:
+        zero_one = settings.get("objective") == "invkl" or record.architecture.posterior == "shaped"
+        draw_lines(losses, epoch_series(history, loss="0-1 loss" if zero_one else "training loss", bound="objective"))
+        draw_lines(kl, epoch_series(history, kl="KL"))
+        losses.set(xlabel="epoch")
+        kl.set(xlabel="epoch", ylabel="nats")
+    else:
+        _note(losses, "There were no epochs." if settings.get("epochs") == 0 else "The network was trained elsewhere.")
+        _note(kl, wording.divergence)
 
 # %% ../../nbs/4_library/report/plots.ipynb #92e938b6
-_PARTS: dict[Cause, str] = {
+_PALE = "#F0B27F"
+_PARTS: dict[GapPart, str] = {
     "loss": "measured error",
     "sampling": "finite draws",
     "rows": "finite sample",
@@ -96,36 +69,36 @@ _PARTS: dict[Cause, str] = {
     "classes": "δ shared with classes",
     "inequality": "own inequality",
 }
-_MOST_CLASSES = 12
 
 
-def _draw_parts(ax: Axes, record: Record) -> None:
-    claim = record.certificate
-    steps = gap_steps(claim)
-    fixed: dict[Cause, str] = {"learning": "log density ratio", "choices": "choices (K, draws)"}
-    names = _PARTS | fixed if isinstance(claim, FixedCertificate) else _PARTS
+def _draw_parts(ax: Axes, claim: BaseCertificate) -> None:
+    argument = argument_of(claim)
+    steps, names = argument.steps(claim), {**_PARTS, **argument.wording(claim).step_names}
     ends = list(steps.values())
     starts = [0.0, *ends[:-1]]
     sizes = [end - start for start, end in zip(starts, ends, strict=True)]
-    colours = [_BLUE, *[_PALE] * (len(ends) - 1), _ORANGE]
-    labels = [*(names[cause] for cause in steps), "certificate"]
+    colours = [BLUE, *[_PALE] * (len(ends) - 1), ORANGE]
+    labels = [*(names[part] for part in steps), "certificate"]
     bars = ax.barh(labels, [*sizes, claim.bound], left=[*starts, 0], color=colours)
     ax.bar_label(bars, [f"{sizes[0]:.4f}", *(f"{size:+.4f}" for size in sizes[1:]), round_up(claim.bound)], padding=3)
     ax.set(title="What the bound is made of", xlabel="error", xlim=(0, 1.3 * claim.bound))
     ax.xaxis.set_major_locator(MaxNLocator(5))
     ax.invert_yaxis()
 
+# %% ../../nbs/4_library/report/plots.ipynb #3b269400
+_MOST_CLASSES = 12
 
-def _draw_classes(ax: Axes, claim: FixedCertificate | PerClassCertificate) -> None:
-    worst = sorted(range(len(claim.ceilings)), key=lambda index: -claim.ceilings[index])[:_MOST_CLASSES]
-    ceilings, rates, places = [claim.ceilings[index] for index in worst], claim.tally.class_rates, range(len(worst))
+
+def _draw_classes(ax: Axes, statements: Sequence[Statement]) -> None:
+    worst = sorted(statements, key=lambda each: -each.bound)[:_MOST_CLASSES]
+    ceilings, places = [each.bound for each in worst], range(len(worst))
     bars = ax.barh(places, ceilings, color=_PALE, label="ceiling")
-    ax.barh(places, [rates.get(index, 0) for index in worst], color=_BLUE, label="measured error")
+    ax.barh(places, [each.measured or 0 for each in worst], color=BLUE, label="measured error")
     ax.bar_label(bars, [round_up(ceiling) for ceiling in ceilings], padding=3)
-    labels = [as_text(claim.classes[index]) for index in worst]
+    labels = [printable(each.among) for each in worst]
     ax.set_yticks(places, [label if len(label) <= 20 else f"{label[:19]}…" for label in labels], parse_math=False)
-    some = f"The {len(worst)} highest of {len(claim.ceilings):,} classes' bounds"
-    title = "Each class" if len(worst) == len(claim.ceilings) else some
+    some = f"The {len(worst)} highest of {len(statements):,} classes' bounds"
+    title = "Each class" if len(worst) == len(statements) else some
     ax.set(title=title, xlabel="error within the class", xlim=(0, 1.15 * max(ceilings)))
     ax.invert_yaxis()
     ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
@@ -138,30 +111,20 @@ class _ShownOnce(Figure):
         return {"image/png": file.getvalue()}
 
 
-def _headline(record: Record) -> str:
-    claim = record.certificate
-    text = f"Error ≤ {round_up(claim.bound)} with confidence {claim.confidence}"
-    if isinstance(claim, FixedCertificate):
-        return text + (", for the prior's own network" if claim.argument == "prior" else ", for one drawn network")
-    if rests_on_trust(claim):
-        return f"{text}, by the user's own inequality, taken on trust"
-    return f'{text}, with inequality="{inequality_of(claim)}"'
-
-
 def plot_run(record: Record, history: Sequence[Epoch] = ()) -> Figure:
     """What `Run.plot` draws. The axes are labelled "prior", "posterior", "kl", "bound" and, if any, "classes"."""
-    claim = record.certificate
-    by_class = claim if isinstance(claim, FixedCertificate | PerClassCertificate) and claim.ceilings else None
-    heights = [5.6] if by_class is None else [5.6, 1 + 0.22 * min(len(record.classes), _MOST_CLASSES)]
+    claim, by_class = record.certificate, record.certificate.class_statements
+    heights = [5.6, 1 + 0.22 * min(len(by_class), _MOST_CLASSES)] if by_class else [5.6]
     figure = plt.figure(figsize=(9, sum(heights) + 0.3), layout="constrained", FigureClass=_ShownOnce)
     rows = figure.add_gridspec(len(heights), height_ratios=heights)
     axes = figure.add_subfigure(rows[0]).subplot_mosaic([["prior", "posterior"], ["kl", "bound"]])
     _draw_prior(axes["prior"], record)
     _draw_posterior(axes["posterior"], axes["kl"], record, history)
-    _draw_parts(axes["bound"], record)
-    if by_class is not None:
+    _draw_parts(axes["bound"], claim)
+    if by_class:
         _draw_classes(figure.add_subfigure(rows[1]).add_subplot(label="classes"), by_class)
     for ax in figure.axes:
         ax.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(_headline(record))
+    headline = argument_of(claim).wording(claim).headline
+    figure.suptitle(f"Error ≤ {round_up(claim.bound)} with confidence {claim.confidence}, {headline}")
     return figure

@@ -21,9 +21,7 @@ from ..base.checks import check_count
 from ..base.names import check_name
 from ..base.runtime import full_precision, own_settings, torch_stream
 from ..bounds.charges import Charge
-from ..bounds.chosen import rests_on_trust
-from ..bounds.claims import round_up
-from ..bounds.per_class import Label
+from ..bounds.statements import Label, round_up
 from ..certification.samplers import block_rows, check_sample, sample_tally
 from ..data.inputs import encode_labels
 from ..export.options import export_onnx
@@ -49,7 +47,7 @@ def scores_of(network: nn.Module, rows: Tensor) -> Tensor:
     with full_precision():
         return torch.cat([exact(block.double()) for block in rows.split(512)])
 
-
+# %% ../../nbs/4_library/runs/run.ipynb #1e6408b3
 def _vote(net: Model, rows: Tensor, votes: int, generator: torch.Generator) -> Tensor:
     """The commonest of `votes` drawn labels for each row."""
     counts = torch.zeros(len(rows), net.sizes[-1], dtype=torch.int64, device=rows.device)
@@ -59,14 +57,27 @@ def _vote(net: Model, rows: Tensor, votes: int, generator: torch.Generator) -> T
     return counts.argmax(1)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Run(RunContents):
-    """What `fit`, `certify` and `load` return. `details` holds the rest of certificate.json."""
+def _class_indices(run: RunContents, rows: Tensor, votes: int, seed: int | None) -> Tensor:
+    run.check_functions()
+    if run.drawn is not None:
+        return scores_of(run.drawn, rows).argmax(1)
+    generator = torch_stream("prediction", seed, run.net.device)
+    with full_precision():
+        return torch.cat([_vote(run.net, block, votes, generator) for block in rows.split(block_rows(run.net))])
 
-    @property
-    def charges(self) -> tuple[Charge, ...]:
-        """Each factor of the certificate's K, with its reason."""
-        return self.record.charges
+# %% ../../nbs/4_library/runs/run.ipynb #841fdd0d
+def _fixed_network(run: RunContents, purpose: str) -> nn.Sequential:
+    if run.drawn is None:
+        raise ValueError(
+            f"{purpose} needs one ordinary network, and this run's certificate covers fresh weights for each "
+            'prediction; train with predictor="fixed" (--predictor fixed)'
+        )
+    run.check_functions()
+    return run.drawn
+
+# %% ../../nbs/4_library/runs/run.ipynb #2cba839e
+class _Predictor(RunContents):
+    """The methods of a `Run` that take new examples."""
 
     @own_settings()
     def predict(self, x: Any, rule: str = "sample", seed: int | None = None, *, votes: int = 51) -> NDArray[Any]:
@@ -77,7 +88,7 @@ class Run(RunContents):
         """
         check_name("rule", rule, ("sample", "vote"))
         check_count("votes", votes)
-        chosen = self._indices(self.features(x), votes if rule == "vote" else 1, seed)
+        chosen = _class_indices(self, self.features(x), votes if rule == "vote" else 1, seed)
         return np.asarray(np.take(np.asarray(self.classes), chosen.cpu().numpy()))
 
     def predict_files(
@@ -87,38 +98,15 @@ class Run(RunContents):
         pictures = find_pictures(files)
         return dict(zip(pictures.names, self.predict(pictures, rule, seed, votes=votes).tolist(), strict=True))
 
-    def _indices(self, rows: Tensor, votes: int, seed: int | None) -> Tensor:
-        self.check_functions()
-        if self.drawn is not None:
-            return scores_of(self.drawn, rows).argmax(1)
-        generator = torch_stream("prediction", seed, self.net.device)
-        with full_precision():
-            return torch.cat([_vote(self.net, block, votes, generator) for block in rows.split(block_rows(self.net))])
-
-    def _fixed_network(self, purpose: str) -> nn.Sequential:
-        if self.drawn is None:
-            raise ValueError(
-                f"{purpose} needs one ordinary network, and this run's certificate covers fresh weights for each "
-                'prediction; train with predictor="fixed" (--predictor fixed)'
-            )
-        self.check_functions()
-        return self.drawn
-
     @own_settings()
     def predict_proba(self, x: Any) -> NDArray[np.float64]:
         """A fixed predictor's probability for each of `classes`. These are calibrated, and not certified.
 
         The certificate covers `predict`. With class weights, that need not be the likeliest class.
         """
-        scores, calibration = scores_of(self._fixed_network("predict_proba"), self.features(x)), self.facts.calibration
+        network, calibration = _fixed_network(self, "predict_proba"), self.facts.calibration
+        scores = scores_of(network, self.features(x))
         return (scores.softmax(1) if calibration is None else calibration(scores)).cpu().numpy()
-
-    def module(self) -> nn.Sequential:
-        """A copy of a fixed predictor's certified network: a plain module from `features(x)` to the scores.
-
-        For a model of your own, `module()[0].module` is that architecture, with the certified weights.
-        """
-        return copy.deepcopy(self._fixed_network("module")).to(self.net.device)
 
     @own_settings()
     def error(self, x: Any, y: Any = None, *, draws: int = 30_000, seed: int | None = 0) -> float:
@@ -128,25 +116,16 @@ class Run(RunContents):
         if self.drawn is None:
             return sample_tally(self.net, rows, labels, torch_stream("error", seed, self.net.device), draws)[0].rate
         check_sample(self.net, rows, labels)
-        return (self._indices(rows, 1, seed) != labels).double().mean().item()
+        return (_class_indices(self, rows, 1, seed) != labels).double().mean().item()
 
-    def to_json(self) -> dict[str, Any]:
-        """The content of certificate.json."""
-        return self.record.to_json()
+# %% ../../nbs/4_library/runs/run.ipynb #148e55a7
+class _Reporter(RunContents):
+    """The methods of a `Run` that describe it."""
 
-    @own_settings()
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the run to a folder, whole or not at all. Another run is replaced only with `overwrite`."""
-        save(self, path, overwrite=overwrite)
-
-    @own_settings()
-    def export(self, path: str | os.PathLike[str], *, x: object = None) -> "Exported":
-        """Write a fixed predictor as one ONNX file, from raw inputs to labels, with the certificate in its metadata.
-
-        The file is checked against `predict` on made-up inputs, and on the examples `x` if you give any.
-        """
-        network = self._fixed_network("exporting")
-        return export_onnx(path, self.record, self.preprocessor, network, calibration=self.facts.calibration, x=x)
+    @property
+    def charges(self) -> tuple[Charge, ...]:
+        """Each factor of the certificate's K, with its reason."""
+        return self.record.charges
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page that explains the guarantee. It replaces only an earlier report."""
@@ -172,6 +151,36 @@ class Run(RunContents):
         """The guarantee in a sentence, the figures behind it, and any caveats."""
         return summarise(self)
 
+# %% ../../nbs/4_library/runs/run.ipynb #421f6b9f
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(_Predictor, _Reporter):
+    """What `fit`, `certify` and `load` return. `details` holds the rest of certificate.json."""
+
+    def module(self) -> nn.Sequential:
+        """A copy of a fixed predictor's certified network: a plain module from `features(x)` to the scores.
+
+        For a model of your own, `module()[0].module` is that architecture, with the certified weights.
+        """
+        return copy.deepcopy(_fixed_network(self, "module")).to(self.net.device)
+
+    def to_json(self) -> dict[str, Any]:
+        """The content of certificate.json."""
+        return self.record.to_json()
+
+    @own_settings()
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the run to a folder, whole or not at all. Another run is replaced only with `overwrite`."""
+        save(self, path, overwrite=overwrite)
+
+    @own_settings()
+    def export(self, path: str | os.PathLike[str], *, x: object = None) -> "Exported":
+        """Write a fixed predictor as one ONNX file, from raw inputs to labels, with the certificate in its metadata.
+
+        The file is checked against `predict` on made-up inputs, and on the examples `x` if you give any.
+        """
+        network = _fixed_network(self, "exporting")
+        return export_onnx(path, self.record, self.preprocessor, network, calibration=self.facts.calibration, x=x)
+
     def __repr__(self) -> str:
-        claim, proviso = self.certificate, ", by an inequality taken on trust" * rests_on_trust(self.certificate)
-        return f"<Run: error ≤ {round_up(claim.bound)} with confidence {claim.confidence}{proviso}>"
+        found, proviso = self.certificate, ", by an inequality taken on trust" * self.certificate.custom_inequality
+        return f"<Run: error ≤ {round_up(found.bound)} with confidence {found.confidence}{proviso}>"
