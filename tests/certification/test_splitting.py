@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
+from wide_stoch_pac.certification.blindness import split_rows
 
 from wide_stoch_pac import fit, load, verify
-from wide_stoch_pac.certification.leakage import split_rows
 from wide_stoch_pac.certification.splitting import split_examples
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 1, "epochs": 0, "draws": 100}

@@ -131,7 +131,7 @@ def test_keeping_the_weights_is_a_statement_that_is_repeated(tmp_path):
         run.save(tmp_path / "run", overwrite=True)
         checked = verify(tmp_path / "run", x, y, model=mlp())
         assert checked and "pretrained=True" in run.summary() and "pretrained=True" in str(checked)
-    with pytest.warns(UserWarning, match="frozen weights are started afresh"):
+    with pytest.warns(UserWarning, match="frozen weights are reinitialised"):
         stochastic(module)
 
 
@@ -305,8 +305,8 @@ SIGNS = (LEARNT > 0).byte()
         (Wrapped(lambda h: h @ SIGNS.float()), "relies on a tensor of shape"),
         (Wrapped(Listed()), "noise cannot follow"),
         (Wrapped(lambda h: h.squeeze().log_softmax(1)), "fails on one row alone"),
-        (Wrapped(RunningMean()), "cannot start it afresh"),
-        (Wrapped(RunningNumber()), "cannot start it afresh"),
+        (Wrapped(RunningMean()), "cannot reinitialise it"),
+        (Wrapped(RunningNumber()), "cannot reinitialise it"),
         (nn.Sequential(*mlp(), nn.ReLU()), "only a softmax may follow"),
         (nn.Sequential(nn.Flatten(), nn.Linear(36, 1)), "one for each class"),
         (nn.Sequential(nn.Flatten(), nn.Linear(36, 4)), "4 outputs, but there are 3 classes"),

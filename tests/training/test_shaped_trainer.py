@@ -14,7 +14,7 @@ from wide_stoch_pac.network.shaped.net import ShapedNet
 from wide_stoch_pac.network.stochastic import StochasticNet
 from wide_stoch_pac.training.objectives import CrossEntropy, Objective, invkl
 from wide_stoch_pac.training.quasi_newton import value_and_gradient
-from wide_stoch_pac.training.shaped_fit import HeadProblem, Sample, Shape, turn
+from wide_stoch_pac.training.shaped_fit import HeadProblem, Sample, Shape, update_shape
 from wide_stoch_pac.training.shaped_trainer import ShapedTrainer, shaped_loss
 from wide_stoch_pac.training.trainer import DivergenceError, Trainer
 
@@ -160,8 +160,8 @@ def test_the_work_of_a_step_runs_on_the_meta_device(classes):
         sample, shape = Sample(*net.feature_moments(x), labels, x[:, 0]), Shape(net.head.directions, net.head.stds)
         problem = HeadProblem(sample, net.head.mean, net.head.prior_mean, shape)
         slopes = value_and_gradient(lambda point: problem.objective(point, x[0, 0], False), problem.start())
-        turned = turn(shape, sample.features, x[:, :classes], 0.5)
-        found = [*slopes, turned.directions, net.kl(), net(x), *net.gaussian(x), net.draw()(x)]
+        updated = update_shape(shape, sample.features, x[:, :classes], 0.5)
+        found = [*slopes, updated.directions, net.kl(), net(x), *net.gaussian(x), net.draw()(x)]
     assert all(value.is_meta for value in found)
 
 

@@ -33,6 +33,21 @@ def _cross_entropy(net: Model, x: Tensor, labels: Tensor, generator: torch.Gener
     nodes = mean + safe_sqrt(variance) * normal_like(mean, generator)
     return cross_entropy(net.layers[-1](nodes, generator), labels, reduction="none")
 
+# %% ../../nbs/2_beyond/08_learnt_priors.ipynb #af827f17
+def prior_objective(w: float) -> Objective:
+    """The noisy cross-entropy, plus w times the penalty."""
+    return Objective(lambda loss, C: loss + w * C, _cross_entropy)
+
+
+def shrunk_law(net: StochasticNet, shrink: float) -> Law:
+    """The trained network's means, with `shrink` times its stds."""
+    return {name: (part.mean.detach().cpu(), shrink * part.std.detach().cpu()) for name, part in net.weights().items()}
+
+# %% ../../nbs/2_beyond/08_learnt_priors.ipynb #4477ac6d
+def growing_share(rows: int, least: float = 0.35, at: int = 200, slope: float = 0.07) -> float:
+    """The prior's share of the rows, which is `least` up to `at` rows."""
+    return round(min(max(least + slope * math.log(rows / at), least), 0.75), 2)
+
 # %% ../../nbs/2_beyond/08_learnt_priors.ipynb #e35a033f
 @dataclass(frozen=True)
 class LearntPrior:
@@ -59,8 +74,7 @@ class LearntPrior:
 
     def share(self, rows: int) -> float:
         """The fraction of `rows` that the prior takes: by default from 0.35 at 200 rows to 0.75 at 60,000."""
-        growing = 0.35 + 0.07 * math.log(rows / 200)
-        return self.fraction or round(min(max(growing, 0.35), 0.75), 2)
+        return self.fraction or growing_share(rows)
 
     def start(self) -> Prior:
         """The data-free law from which learning starts."""
@@ -68,17 +82,14 @@ class LearntPrior:
 
     def trainer(self, net: StochasticNet, x: Tensor, labels: Tensor, seed: int = 0) -> Trainer:
         """A trainer for `net`, which stands at `start`, on the prior's own rows."""
-        weight = self.kl_weight * (1 + self.augment)  # distorted copies do not count as new evidence
-        objective = Objective(lambda loss, penalty: loss + weight * penalty, _cross_entropy)
+        objective = prior_objective(self.kl_weight * (1 + self.augment))  # distorted copies are no new evidence
         epochs = self.epochs or max(3, math.ceil(200 / math.sqrt(math.ceil(len(x) / 250))))
         lr = self.step * math.sqrt(sum(net.sizes[1:-1]) / len(x))
         return Trainer(net, x, labels, objective=objective, epochs=epochs, lr=lr, batch_size=250, seed=seed)
 
     def finish(self, net: StochasticNet) -> Prior:
         """The learnt law: the trained network's means, with its stds shrunk."""
-        law: Law = {}
-        for name, part in net.weights().items():
-            law[name] = part.mean.detach().cpu(), self.shrink * part.std.detach().cpu()
+        law = shrunk_law(net, self.shrink)
         return lambda sizes, bias, rng: law
 
 

@@ -26,7 +26,7 @@ def _direction(gradient: Tensor, memory: list[tuple[Tensor, Tensor]]) -> Tensor:
         direction = direction + (share - change @ direction / (step @ change)) * step
     return direction
 
-
+# %% ../../nbs/4_library/training/quasi_newton.ipynb #c06c9c81
 def value_and_gradient(function: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
     """Both at `point`, whether or not gradients are switched on."""
     with torch.enable_grad():

@@ -57,7 +57,7 @@ class Tempered:
     def __call__(self, net: Model, x: Tensor, labels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         return self.loss(cast(Model, _InUnits(net, self.unit)), x, labels, generator)
 
-
+# %% ../../nbs/4_library/training/surrogate_unit.ipynb #db468e61
 def scale_free(objective: Objective, net: Model, x: Tensor) -> Objective:
     """The objective, with its cross-entropy made blind to the scale of the scores that `net` now gives on x.
 

@@ -18,7 +18,7 @@ from ...base.checks import first_line
 from ...base.runtime import full_precision, torch_stream
 from .body import Body, body_allowance
 from .net import ModuleNet
-from .reinitialisation import global_stream
+from .reinitialisation import seeded_global_generators
 from .wiring import check_ending
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #cff00ea1
@@ -46,7 +46,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors(item)
 
-
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #a17ea5e1
 def _is_structural(constant: Tensor) -> bool:
     """Is this the kind of constant that an architecture has, and that training does not make?"""
     are_indices = not constant.is_floating_point() and len(constant.unique()) > 2
@@ -60,30 +60,43 @@ def _is_structural(constant: Tensor) -> bool:
         return bool(levels[0] <= -100 or (ones.diff() >= 0).all() or (ones.diff() <= 0).all())
     return torch.allclose(table.square().mean(-1), table.new_tensor(0.5), atol=1e-4) and bool(table.abs().max() <= 1)
 
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #c0287661
+_CANNOT_REINITIALISE = (
+    "and cannot reinitialise it; make it in a method reset_parameters, or state that the module has never seen "
+    'these rows, with pretrained=True (and prior="learnt", to train it first)'
+)
 
-def _check_constants(body: Body, rows: Tensor, kept: Sequence[str], vouched_for: bool) -> None:
+
+def _check_constants(body: Body, rows: Tensor, kept: Sequence[str], pretrained: bool) -> None:
     buffers = {buffer: name for name, buffer in body.module.named_buffers()}
-    with _Constants([rows, *body.parameters(), *(each for each, name in buffers.items() if name not in kept)]) as watch:
+    with _Constants([rows, *body.parameters(), *(each for each, name in buffers.items() if name not in kept)]) as calls:
         body.read(rows)
-    for constant in watch.found:
+    for constant in calls.found:
         if isinstance(constant, nn.Parameter):
             raise ValueError(
                 "the module uses weights that are not among its parameters(), through a closure, a global or a plain "
                 "list; make each layer an attribute, or put it in an nn.ModuleList"
             )
-        if not (vouched_for or _is_structural(constant)):
-            what = (
-                f"the buffer {buffers[constant]!r}"
-                if constant in buffers
-                else f"a tensor of shape {tuple(constant.shape)}"
-            )
-            raise ValueError(f"the module relies on {what}, which may hold what it has learnt, {_CANNOT_FORGET}")
+        if not (pretrained or _is_structural(constant)):
+            shape = tuple(constant.shape)
+            what = f"the buffer {buffers[constant]!r}" if constant in buffers else f"a tensor of shape {shape}"
+            raise ValueError(f"the module relies on {what}, which may hold what it has learnt, {_CANNOT_REINITIALISE}")
 
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #a297b9a7
+def _check_no_hidden_statistic(body: Body, rows: Tensor, kept: Sequence[str]) -> None:
+    """Would training leave a mark on the module that reinitialising does not remove?"""
+    learner = copy.deepcopy(body)
+    learner.module.train()(body.wiring.feed(rows))
+    learner.module.eval()
+    for name, buffer in body.module.named_buffers():
+        if name not in kept:
+            learner.module.get_buffer(name).copy_(buffer)
+    if not torch.allclose(learner.read(rows), body.read(rows), rtol=1e-6, atol=0, equal_nan=True):
+        raise ValueError(f"the module keeps a statistic that training changes, {_CANNOT_REINITIALISE}")
 
-_CANNOT_FORGET = (
-    "and cannot start it afresh; make it in a method reset_parameters, or state that the module has never seen "
-    'these rows, with pretrained=True (and prior="learnt", to train it first)'
-)
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #ad14c37b
+def _alike(features: Tensor, reference: Tensor) -> bool:
+    return not ((features - reference).abs() > body_allowance(reference)).any()
 
 
 def _check_drawn(net: ModuleNet, body: Body, rows: Tensor) -> None:
@@ -98,23 +111,7 @@ def _check_drawn(net: ModuleNet, body: Body, rows: Tensor) -> None:
             "follow; read each weight from its layer, or from an nn.ParameterList, in every call"
         )
 
-
-def _alike(features: Tensor, reference: Tensor) -> bool:
-    return not ((features - reference).abs() > body_allowance(reference)).any()
-
-
-def _check_forgetful(body: Body, rows: Tensor, kept: Sequence[str]) -> None:
-    """Would training leave a mark on the module that a fresh start does not remove?"""
-    learner = copy.deepcopy(body)
-    learner.module.train()(body.wiring.feed(rows))
-    learner.module.eval()
-    for name, buffer in body.module.named_buffers():
-        if name not in kept:
-            learner.module.get_buffer(name).copy_(buffer)
-    if not torch.allclose(learner.read(rows), body.read(rows), rtol=1e-6, atol=0, equal_nan=True):
-        raise ValueError(f"the module keeps a statistic that training changes, {_CANNOT_FORGET}")
-
-
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #2a3815db
 def _check_row_by_row(body: Body, rows: Tensor) -> None:
     together = body.read(rows)
     if not _alike(body.read(rows), together):
@@ -134,17 +131,17 @@ def _check_row_by_row(body: Body, rows: Tensor) -> None:
             "use no statistics of the batch, give BatchNorm track_running_stats=True, and attention batch_first=True"
         )
 
-
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #9c5766ae
 def check_module(net: ModuleNet, x: Tensor) -> None:
     """Raise a ValueError if one draw of the network, tried on a few of the rows x, is no fixed function of a row."""
     rows, stream = x[:: len(x) // 16 + 1].to(net.device), torch_stream("module check", 0, net.device)
     # A dimmer copy of a row shows up a module that divides by the largest value in its batch.
     rows = torch.cat([rows, rows[:1] if net.plan.wiring.whole_numbers or not rows.frac().any() else rows[:1] / 4])
-    with full_precision(), global_stream(stream):
+    with full_precision(), seeded_global_generators(stream):
         body = cast(Body, cast(nn.Sequential, net.draw(stream))[0])
         check_ending(body.module, body.wiring.head, body.wiring.feed(rows))
         _check_constants(body, rows, net.plan.kept, bool(net.provenance.recipe.pretrained))
         _check_row_by_row(body, rows)
         _check_drawn(net, body, rows)
         if not net.provenance.recipe.pretrained:
-            _check_forgetful(body, rows, net.plan.kept)
+            _check_no_hidden_statistic(body, rows, net.plan.kept)

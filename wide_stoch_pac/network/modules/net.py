@@ -29,7 +29,7 @@ from ..shaped.weights import ShapedWeights
 from ..weights import GaussianWeights
 
 # %% ../../../nbs/4_library/network/modules/net.ipynb #43d005fa
-def _spread(values: Tensor) -> Tensor:
+def _noise_unit(values: Tensor) -> Tensor:
     """The unit of an array's noise: its root mean square, which for biases and gains is held from 0.01 to 0.1."""
     size = values.detach().square().mean().sqrt()
     return size.clamp(0.01, 0.1) if values.ndim < 2 or size == 0 else size
@@ -53,40 +53,19 @@ def _check_head(module: nn.Module, name: str) -> nn.Linear:
         raise ValueError(f"the last layer, {name!r}, has one output; give it one for each class, even for two classes")
     return layer
 
-
-def _pattern(like: Tensor) -> Tensor:
-    """Fixed, irregular numbers from 0 to 1, in the shape of `like`."""
-    return (torch.arange(1, like.numel() + 1, device=like.device) * 626 % 1013 / 1013).float().view(like.shape)
-
-
-_SUMS = 16  # of the features, which stand for them all
-_DRAWN_TOGETHER = 1 << 22  # weights
-_DRAWN_IN_ALL, _MOST_DRAWS = 10**10, 120_000  # what a certificate draws by default: weights, and networks
-
-
-class ModuleNet(Model):
-    """A module whose weights are Gaussian around their present values, which are also its prior.
-
-    It takes the module as its own, and asks nothing of its past: `stochastic` and `fit` are the ways to make one.
-    Each std is `scale` times the size of its array.
-    """
-
+# %% ../../../nbs/4_library/network/modules/net.ipynb #7f350a82
+class _ModuleArrays(Model):
     hidden = "stochastic"
 
-    def __init__(
-        self,
-        module: nn.Module,
-        plan: ModulePlan,
-        recipe: Recipe,
-        scale: float,
-    ) -> None:
+    def __init__(self, module: nn.Module, plan: ModulePlan, recipe: Recipe, scale: float) -> None:
         super().__init__()
         layer = _check_head(module, plan.wiring.head).requires_grad_(False)
         random = {name: value for name, value in module.named_parameters() if value.requires_grad and value.numel()}
         self.plan, self.body, self.has_bias = plan, Body(module, plan.wiring, list(random)), layer.bias is not None
-        arrays = [GaussianWeights(value, scale * _spread(value)) for value in random.values()]
+        arrays = [GaussianWeights(value, scale * _noise_unit(value)) for value in random.values()]
         self.layers = cast(Sequence[GaussianWeights], nn.ModuleList(arrays))
-        self.head: GaussianWeights | ShapedWeights = GaussianWeights(_head_matrix(layer), scale * _spread(layer.weight))
+        std = scale * _noise_unit(layer.weight)
+        self.head: GaussianWeights | ShapedWeights = GaussianWeights(_head_matrix(layer), std)
         self.set_posterior()
         self.sizes = (math.prod(plan.wiring.shape or [0]), layer.in_features, layer.out_features)
         self.seal(Provenance(recipe))
@@ -99,10 +78,8 @@ class ModuleNet(Model):
             value = self.body.module.get_parameter(name)
             value.data, value.grad, array.mean = array.mean.data, None, value
         self.layers, self.train_std = cast(Sequence[GaussianWeights], nn.ModuleList(arrays)), train_std
-        prior = self.head.prior_mean, self.head.prior_std
-        self.head = (
-            ShapedWeights(*prior, rank, most=64) if posterior == "shaped" else GaussianWeights(*prior, train_std)
-        )
+        prior, shaped = (self.head.prior_mean, self.head.prior_std), posterior == "shaped"
+        self.head = ShapedWeights(*prior, rank, most=64) if shaped else GaussianWeights(*prior, train_std)
 
     def weights(self) -> dict[str, RandomArray]:
         """The body's arrays, under "body." and the module's own names, and then "head"."""
@@ -113,9 +90,8 @@ class ModuleNet(Model):
         """The module's tensors that are not random."""
         module = self.body.module
         random = {*(array.mean for array in self.layers), *head_of(module, self.plan.wiring.head).parameters()}
-        return {
-            name: value for name, value in [*module.named_parameters(), *module.named_buffers()] if value not in random
-        }
+        own = [*module.named_parameters(), *module.named_buffers()]
+        return {name: value for name, value in own if value not in random}
 
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | {f"prior.fixed.{name}": value.detach() for name, value in self.fixed().items()}
@@ -124,13 +100,45 @@ class ModuleNet(Model):
         posterior = "shaped" if isinstance(self.head, ShapedWeights) else "diagonal"
         return Architecture(self.sizes, "none", self.has_bias, self.train_std, posterior, module=self.plan)
 
+# %% ../../../nbs/4_library/network/modules/net.ipynb #39241514
+_SUMS = 16  # of the features, which stand for them all
+
+
+def _pattern(like: Tensor) -> Tensor:
+    """Fixed, irregular numbers from 0 to 1, in the shape of `like`."""
+    return (torch.arange(1, like.numel() + 1, device=like.device) * 626 % 1013 / 1013).float().view(like.shape)
+
+
+def _probe(net: _ModuleArrays) -> tuple[float, ...]:
+    arrays = zip(net.body.drawn, (array.prior_mean for array in net.layers), strict=True)
+    weights = {name: mean + _noise_unit(mean) * (_pattern(mean) - 0.5) for name, mean in arrays}
+    unit, found = _pattern(net.head.prior_mean.new_empty(1, net.sizes[0])), []
+    for example in [2 * unit] if net.plan.wiring.whole_numbers else [unit, 4 * unit - 2, 50 * unit]:
+        # The module need not be defined on such an example.
+        with suppress(Exception), full_precision(), torch.random.fork_rng(devices=[]):
+            sums = torch.stack([part.sum() for part in net.body.read(example, weights)[0].tensor_split(_SUMS)])
+            found += sums.nan_to_num(0, 0, 0).tolist()
+    return tuple(found)
+
+# %% ../../../nbs/4_library/network/modules/net.ipynb #c99f09ae
+class _ModuleFunction(_ModuleArrays):
+    def activation_values(self) -> tuple[float, ...]:
+        """What the body makes of made-up examples, by which the architecture is known again."""
+        return _probe(self) if self.sizes[0] else ()
+
+    def check_function(self) -> None:
+        now, then = (np.reshape(v, (-1, _SUMS)) for v in (self.activation_values(), self.provenance.seal.activation))
+        if len(then) and (now.shape != then.shape or (abs(now - then).max(1) > 5e-3 * abs(then).max(1)).any()):
+            raise ValueError(
+                "the module is not the one that was certified: it computes something else from its weights"
+            )
+
     def rewire(self, wiring: Wiring) -> None:
         """Take rows of another shape. The prior and its provenance stay as they are."""
         self.plan, self.body.wiring = replace(self.plan, wiring=wiring), wiring
         self.sizes = (math.prod(wiring.shape or [0]), *self.sizes[1:])
-        self.provenance = replace(
-            self.provenance, seal=replace(self.provenance.seal, activation=self.activation_values())
-        )
+        seal = replace(self.provenance.seal, activation=self.activation_values())
+        self.provenance = replace(self.provenance, seal=seal)
 
     def check_inputs(self, x: Tensor) -> None:
         if not isinstance(x, Tensor):
@@ -138,6 +146,21 @@ class ModuleNet(Model):
         if self.sizes[0] and math.prod(x.shape[1:]) != self.sizes[0]:
             raise ValueError(f"the network takes examples of shape {self.plan.wiring.shape}, not {tuple(x.shape[1:])}")
 
+    @torch.no_grad()
+    def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
+        """A `Body` and its head. The body's `module` is the user's own architecture, with these weights."""
+        body = copy.deepcopy(self.body).requires_grad_(False)
+        for name in body.drawn:
+            body.module.get_parameter(name).copy_(values[f"body.{name}"])
+        layer, matrix = head_of(body.module, body.wiring.head), values["head"]
+        head = nn.Linear(layer.in_features, layer.out_features, self.has_bias, device="meta")
+        head.weight, head.bias = layer.weight.copy_(matrix[:, : layer.in_features]), layer.bias
+        if self.has_bias:
+            head.bias.copy_(matrix[:, -1])
+        return nn.Sequential(body, head)
+
+# %% ../../../nbs/4_library/network/modules/net.ipynb #056bd743
+class _ModuleScores(_ModuleFunction):
     def _with_constant(self, features: Tensor) -> Tensor:
         return pad(features, (0, 1), value=1.0) if self.has_bias else features
 
@@ -175,11 +198,19 @@ class ModuleNet(Model):
         """None: where weights are shared, the nodes have no independent laws."""
         return []
 
+# %% ../../../nbs/4_library/network/modules/net.ipynb #0b052ff6
+class ModuleNet(_ModuleScores):
+    """A module whose weights are Gaussian around their present values, which are also its prior.
+
+    It takes the module as its own, and asks nothing of its past: `stochastic` and `fit` are the ways to make one.
+    Each std is `scale` times the size of its array.
+    """
+
     def _count(self) -> int:
         return max(1, sum(array.mean.numel() for array in self.layers))
 
     def default_draws(self) -> int:
-        return max(1, min(_MOST_DRAWS, _DRAWN_IN_ALL // self._count())) if self.layers else super().default_draws()
+        return max(1, min(120_000, 10**10 // self._count())) if self.layers else super().default_draws()
 
     def _body_draws(self, count: int, generator: torch.Generator | None) -> dict[str, Tensor]:
         return {
@@ -201,49 +232,8 @@ class ModuleNet(Model):
         """One sampled output for each row, each from a draw of all the weights that is its own."""
         self.check_inputs(x)
         if self.layers and len(x):
-            block = max(1, min(rows_at_once(x), _DRAWN_TOGETHER // self._count()))
-            features = torch.cat(
-                [self.read_apart(rows, self._body_draws(len(rows), generator)) for rows in x.split(block)]
-            )
+            blocks = x.split(max(1, min(rows_at_once(x), 2**22 // self._count())))
+            features = torch.cat([self.read_apart(rows, self._body_draws(len(rows), generator)) for rows in blocks])
         else:
             features = self.body(x)
         return self._scores(self._with_constant(features.double()), generator)
-
-    @torch.no_grad()
-    def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
-        """A `Body` and its head. The body's `module` is the user's own architecture, with these weights."""
-        body = copy.deepcopy(self.body).requires_grad_(False)
-        for name in body.drawn:
-            body.module.get_parameter(name).copy_(values[f"body.{name}"])
-        layer, matrix = head_of(body.module, body.wiring.head), values["head"]
-        head = nn.Linear(layer.in_features, layer.out_features, self.has_bias, device="meta")
-        head.weight, head.bias = layer.weight.copy_(matrix[:, : layer.in_features]), layer.bias
-        if self.has_bias:
-            head.bias.copy_(matrix[:, -1])
-        return nn.Sequential(body, head)
-
-    def activation_values(self) -> tuple[float, ...]:
-        """What the body makes of small and of large made-up examples, by which the architecture is known again.
-
-        The weights are moved off the prior's means, at which a branch of zeros would hide what it does.
-        """
-        if not self.sizes[0]:
-            return ()
-        arrays = zip(self.body.drawn, (array.prior_mean for array in self.layers), strict=True)
-        weights = {name: mean + _spread(mean) * (_pattern(mean) - 0.5) for name, mean in arrays}
-        unit, found = _pattern(self.head.prior_mean.new_empty(1, self.sizes[0])), []
-        for example in [2 * unit] if self.plan.wiring.whole_numbers else [unit, 4 * unit - 2, 50 * unit]:
-            # The module need not be defined on such an example.
-            with suppress(Exception), full_precision(), torch.random.fork_rng(devices=[]):
-                sums = torch.stack([part.sum() for part in self.body.read(example, weights)[0].tensor_split(_SUMS)])
-                found += sums.nan_to_num(0, 0, 0).tolist()
-        return tuple(found)
-
-    def check_function(self) -> None:
-        now, then = (
-            np.reshape(each, (-1, _SUMS)) for each in (self.activation_values(), self.provenance.seal.activation)
-        )
-        if len(then) and (now.shape != then.shape or (abs(now - then).max(1) > 5e-3 * abs(then).max(1)).any()):
-            raise ValueError(
-                "the module is not the one that was certified: it computes something else from its weights"
-            )
