@@ -19,8 +19,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..base.runtime import full_precision, torch_stream
-from ..data.hashing import guises, measurement_hashes, row_hashes
+from ..base.precision import full_precision
+from ..base.runtime import torch_stream
+from ..data.hashing import hash_variants, measurement_hashes, row_hashes
 from ..data.inputs import Examples, as_examples, take
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
@@ -37,7 +38,7 @@ def record_seen_rows(net: Model, *forms: Examples) -> None:
     """Record that the prior has seen these rows, each of the `forms` being a table or tensor of them."""
     seen = net.provenance.seen
     for x in forms:
-        seen = seen.adding(np.concatenate(guises(x)), math.prod(x.shape[1:]))
+        seen = seen.adding(np.concatenate(hash_variants(x)), math.prod(x.shape[1:]))
     net.provenance = replace(net.provenance, seen=seen)
 
 # %% ../../nbs/4_library/certification/leakage.ipynb #3c06a4a4
@@ -54,9 +55,9 @@ def freeze_prior(net: StochasticNet | ModuleNet, seen: Any) -> None:
     rows, _ = as_examples(seen, exact=True)
     check_prior_unchanged(net, activation=False)
     measured = measurement_hashes(rows)
-    hashes = [*guises(rows), measured[measured != 0]]
+    hashes = [*hash_variants(rows), measured[measured != 0]]
     if rows.shape[1:] == (net.sizes[0] + 1,):  # one column too many, which is likely to hold the labels
-        hashes += [each for narrower in _without_one_column(rows) for each in guises(narrower)]
+        hashes += [each for narrower in _without_one_column(rows) for each in hash_variants(narrower)]
     memory = net.provenance.seen.adding(np.concatenate(hashes), math.prod(rows.shape[1:]))
     parts = [part for part in net.weights().values() if isinstance(part, GaussianWeights)]
     if len(parts) < len(net.weights()):
@@ -78,7 +79,7 @@ def prior_network(net: _Net) -> _Net:
 
 # %% ../../nbs/4_library/certification/leakage.ipynb #1614deac
 def _matches(net: Model, x: Examples) -> NDArray[np.bool_]:
-    return np.asarray(np.isin(np.stack(guises(x)), net.provenance.seen.hashes).any(0))
+    return np.asarray(np.isin(np.stack(hash_variants(x)), net.provenance.seen.hashes).any(0))
 
 
 def _duplicates_digest(rows: Tensor, labels: Tensor, matches: NDArray[np.bool_]) -> str:

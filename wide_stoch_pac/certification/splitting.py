@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.runtime import frozen_stream
-from ..bounds.certificate import MIN_EXAMPLES
+from ..bounds.inequalities import MIN_EXAMPLES
 from ..data.form import Form, channels_first
 from ..data.hashing import row_hashes
 from ..data.inputs import Examples, as_examples, encode_labels, is_frame

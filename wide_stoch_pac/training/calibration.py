@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..base.runtime import own_settings
-from ..bounds.per_class import Label
+from ..bounds.statements import Label
 from ..data.inputs import encode_labels
 
 # %% ../../nbs/4_library/training/calibration.ipynb #191db18f

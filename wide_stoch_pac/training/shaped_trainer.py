@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..base.checks import check_count
 from ..base.names import name_of
-from ..base.runtime import full_precision, normal_like, own_settings, torch_stream
+from ..base.precision import full_precision
+from ..base.runtime import normal_like, own_settings, torch_stream
 from ..bounds.pac_bayes import complexity
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
@@ -26,7 +27,7 @@ from .head_loss import chance_wrong
 from .objectives import OBJECTIVES, Objective, ZeroOne
 from .quasi_newton import minimise, value_and_gradient
 from .shaped_fit import HeadProblem, Sample, Shape, body_variance, update_shape
-from .trainer import DivergenceError, Epoch, Trainer
+from .trainer import Epoch, Trainer, check_trainable, finished_epoch
 
 # %% ../../nbs/4_library/training/shaped_trainer.ipynb #150cddd0
 _BLOCK = 2000  # rows
@@ -211,18 +212,14 @@ def _epochs(trainer: "ShapedTrainer") -> Iterator[Epoch]:
             read = read or _read(trainer)
             loss, kl = _train_head(trainer, epoch, _sample(trainer, epoch, *read))
             penalty = (kl + trainer.complexity) / trainer.m
-            numbers = torch.stack([loss, kl, penalty, trainer.objective.bound(loss, penalty)]).tolist()
-        now = Epoch(epoch + 1, trainer.epochs, *numbers)
-        if not all(map(math.isfinite, numbers)):
-            raise DivergenceError.at(now)
+            now = finished_epoch(epoch + 1, trainer.epochs, loss, kl, penalty, trainer.objective.bound(loss, penalty))
         trainer.history.append(now)
         yield now
 
 # %% ../../nbs/4_library/training/shaped_trainer.ipynb #bbb7a17b
 def _checked_epochs(net: ShapedNet | ModuleNet, x: Tensor, labels: Tensor, epochs: int | None) -> int:
     net.check_inputs(x)
-    if not len(x) or labels.shape != (len(x),):
-        raise ValueError(f"training needs one label for each row, not {tuple(labels.shape)} for {len(x)} rows")
+    check_trainable(net, x, labels)
     if epochs is None:
         return 4 if net.provenance.recipe.name == "learnt" else 8 if len(x) > 10_000 else 12
     check_count("epochs", epochs, 0)
@@ -270,9 +267,8 @@ class ShapedTrainer:
         self.epochs = _checked_epochs(net, x, labels, epochs)
         self.net, self.x, self.labels, self.m = net, x, labels.long(), len(x)
         self.head, self.objective = _head(net), _checked_objective(OBJECTIVES[objective])
-        self.complexity = complexity(self.m, delta, prior_candidates)
+        self.complexity, self.history = complexity(self.m, delta, prior_candidates), list[Epoch]()
         self.generator = None if x.is_meta else torch_stream("training", seed, x.device)
-        self.history: list[Epoch] = []
         self._class_weights = _class_weights(class_weights, self.labels, net.sizes[-1])
         options = {"lr": lr, "batch_size": batch_size, "delta": delta, "prior_candidates": prior_candidates}
         self._body = _body_trainer(self, **options) if net.layers else None

@@ -13,7 +13,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..base.runtime import full_precision, torch_stream
+from ..base.precision import full_precision
+from ..base.runtime import torch_stream
 from ..network.model import Model
 from .objectives import CrossEntropy, Objective
 
@@ -33,21 +34,6 @@ def score_noise(net: Model, x: Tensor) -> float:
 
 # %% ../../nbs/4_library/training/surrogate_unit.ipynb #2fc10250
 @dataclass(frozen=True)
-class _InUnits:
-    """As much of a network as a cross-entropy uses, with its scores divided by `unit`."""
-
-    net: Model
-    unit: float
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return self.net.sizes
-
-    def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return cast(Tensor, self.net(x, generator) / self.unit)
-
-
-@dataclass(frozen=True)
 class Tempered:
     """A surrogate `loss` of the scores divided by `unit`."""
 
@@ -55,7 +41,7 @@ class Tempered:
     unit: float
 
     def __call__(self, net: Model, x: Tensor, labels: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return self.loss(cast(Model, _InUnits(net, self.unit)), x, labels, generator)
+        return self.loss(cast(Model, lambda *inputs: net(*inputs) / self.unit), x, labels, generator)
 
 # %% ../../nbs/4_library/training/surrogate_unit.ipynb #db468e61
 def scale_free(objective: Objective, net: Model, x: Tensor) -> Objective:

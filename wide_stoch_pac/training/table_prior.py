@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from ..base.checks import check_count
-from ..base.runtime import full_precision, own_settings, torch_stream
+from ..base.precision import full_precision
+from ..base.runtime import own_settings, torch_stream
 from ..network.priors import Law
 from .calibration import log_weights
 from wide_stoch_pac.training.cross_fitting import (

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...base.checks import first_line
-from ...base.runtime import full_precision, torch_stream
+from ...base.precision import full_precision
+from ...base.runtime import torch_stream
 from .body import Body, body_allowance
 from .net import ModuleNet
 from .reinitialisation import seeded_global_generators

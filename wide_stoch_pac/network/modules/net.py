@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from ...base.names import check_name
-from ...base.runtime import full_precision, normal_like
-from ..model import Architecture, Model, ModulePlan, NodeLaw, RandomArray
+from ...base.precision import full_precision
+from ...base.runtime import normal_like
+from ..model import Architecture, Model, ModulePlan, NodeLaw
 from .body import Body, Wiring, head_of, rows_at_once
 from ..moments import safe_sqrt
 from ..provenance import Provenance, Recipe
 from ..shaped.weights import ShapedWeights
-from ..weights import GaussianWeights
+from ..weights import GaussianWeights, RandomArray
 
 # %% ../../../nbs/4_library/network/modules/net.ipynb #43d005fa
 def _noise_unit(values: Tensor) -> Tensor:

@@ -19,12 +19,14 @@ from torch.nn.functional import linear, pad
 from ...base.checks import check_count
 from ...base.names import check_name, name_of
 from ...base.runtime import normal_like, pick_device
-from ..model import Architecture, Elementwise, Model, NodeLaw, RandomArray, plain_layer
-from ..moments import RELU, Activation, as_activation, safe_sqrt
-from ..priors import Law, Prior
+from ..activations import as_activation
+from ..model import Architecture, Model, NodeLaw, activation_module, plain_layer
+from ..moments import Activation, safe_sqrt
+from ..priors import Law, Prior, data_free
 from ..provenance import Provenance, Recipe, Seal
 from .weights import ShapedWeights
-from ..stochastic import Layer, StochasticNet, data_free
+from ..stochastic import Layer, StochasticNet, layer_laws, layer_modules, layer_weights
+from ..weights import RandomArray
 
 # %% ../../../nbs/4_library/network/shaped/net.ipynb #c85cbad4
 class Joined(nn.Module):
@@ -36,10 +38,6 @@ class Joined(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([self.nodes(x), self.factor * x], -1)
-
-
-def _activation_module(activation: Activation) -> nn.Module:
-    return nn.ReLU() if activation == RELU else Elementwise(activation.function)
 
 
 class FrozenLayer(nn.Module):
@@ -61,7 +59,7 @@ class FrozenLayer(nn.Module):
 
     def plain(self) -> nn.Module:
         """The same function, made of ordinary float32 modules."""
-        nodes = nn.Sequential(plain_layer(self.weight, self.bias), _activation_module(self.activation))
+        nodes = nn.Sequential(plain_layer(self.weight, self.bias), activation_module(self.activation))
         return Joined(nodes, self.factor) if self.factor else nodes
 
 # %% ../../../nbs/4_library/network/shaped/net.ipynb #cf7598b0
@@ -115,12 +113,7 @@ class _ShapedLayers(Model):
 
     def weights(self) -> dict[str, RandomArray]:
         """The arrays of the stochastic hidden layers, under the names "0", "0.bias", …, and then "head"."""
-        found: dict[str, RandomArray] = {}
-        for i, layer in enumerate(self.layers):
-            found[f"{i}"] = layer.weight
-            if layer.bias is not None:
-                found[f"{i}.bias"] = layer.bias
-        return found | {"head": self.head}
+        return {**layer_weights(self.layers), "head": self.head}
 
     def tensors(self) -> dict[str, Tensor]:
         frozen = () if self.frozen is None else self.frozen.named_buffers()
@@ -132,13 +125,10 @@ class _ShapedLayers(Model):
 
     def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
         """The ordinary network in which each array has the given value."""
-        network = nn.Sequential() if self.frozen is None else nn.Sequential(self.frozen.plain())
-        for i in range(len(self.layers)):
-            network.append(plain_layer(values[f"{i}"], values.get(f"{i}.bias")))
-            network.append(_activation_module(self.activation))
+        body = [self.frozen.plain()] if self.frozen else layer_modules(values, len(self.layers), self.activation)
         matrix = values["head"]
         offset = matrix[:, -1].double() / math.sqrt(self.fan_in) if self.has_bias else None
-        return network.append(plain_layer(matrix[:, : self.fan_in], offset)).to(matrix.device)
+        return nn.Sequential(*body, plain_layer(matrix[:, : self.fan_in], offset)).to(matrix.device)
 
     def fixed_stages(self) -> int:
         return int(self.frozen is not None)
@@ -183,12 +173,7 @@ class _ShapedScores(_ShapedLayers):
 
     def laws(self) -> list[NodeLaw]:
         """The law of each stochastic hidden layer's nodes, and then of the scores."""
-
-        def activated(layer: Layer) -> NodeLaw:
-            return lambda nodes: layer.law(self.activation.function(nodes))
-
-        hidden = [activated(layer) if i else layer.law for i, layer in enumerate(self.layers)]
-        return [*hidden, partial(_head_law, self)]
+        return [*layer_laws(self.layers, self.activation.function), partial(_head_law, self)]
 
     def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One sampled output for each row, as if all the weights were drawn afresh for it."""

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from ...base.checks import check_count
 from ...base.runtime import normal_like
-from ..model import RandomArray
 from .posterior import apply_factor, factor_core, factor_log_det, score_variance, shaped_kl
-from ..weights import GaussianWeights
+from ..weights import GaussianWeights, RandomArray
 
 # %% ../../../nbs/4_library/network/shaped/weights.ipynb #445da108
 MOST_OWN_BASES = 32  # more classes than this share one basis
