@@ -11,6 +11,22 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Generic, TypeVar, cast
 
+# %% ../../nbs/4_library/base/names.ipynb #18d3c38a
+_FEATURE_MAPS = {
+    "none": "features.maps:identity",
+    "centre": "features.maps:centre",
+    "standardise": "features.maps:standardise",
+    "paper": "features.maps:paper_pixels",
+    "deskew": "features.maps:deskew",
+    "scattering": "features.scattering:SCATTERING",
+    "deskew-scattering": "features.scattering:DESKEWED_SCATTERING",
+    "plain-scattering": "features.scattering:PLAIN_SCATTERING",
+    "strokes": "features.convolutions:STROKES",
+    "outlines": "features.convolutions:OUTLINES",
+    "photographs": "features.convolutions:PHOTOGRAPHS",
+    "random-convolutions": "features.convolutions:RANDOM_CONVOLUTIONS",
+}
+
 # %% ../../nbs/4_library/base/names.ipynb #68de72b0
 BUILT_IN = {
     "activation": {
@@ -39,20 +55,7 @@ BUILT_IN = {
         "paper": "training.trainer:PAPER",
         "paper-steps": "training.trainer:PAPER_STEPS",
     },
-    "features": {
-        "none": "features.maps:identity",
-        "centre": "features.maps:centre",
-        "standardise": "features.maps:standardise",
-        "paper": "features.maps:paper_pixels",
-        "deskew": "features.maps:deskew",
-        "scattering": "features.scattering:SCATTERING",
-        "deskew-scattering": "features.scattering:DESKEWED_SCATTERING",
-        "plain-scattering": "features.scattering:PLAIN_SCATTERING",
-        "strokes": "features.convolutions:STROKES",
-        "outlines": "features.convolutions:OUTLINES",
-        "photographs": "features.convolutions:PHOTOGRAPHS",
-        "random-convolutions": "features.convolutions:RANDOM_CONVOLUTIONS",
-    },
+    "features": _FEATURE_MAPS,
     "model": {"cnn": "network.modules.cnn:cnn"},
     "inequality": {
         "kl": "bounds.inequalities:kl_bound",
