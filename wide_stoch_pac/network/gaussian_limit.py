@@ -27,8 +27,8 @@ def _hidden_law(net: StochasticNet, x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean b and std a of each node's input, in float64, once Proposition 1 is known to apply."""
     if len(net.layers) != 2:
         raise ValueError(
-            f"Prop. 1 needs one hidden layer, not {len(net.layers) - 1}, since deeper nodes are not independent; "
-            "measure the error of a deep network by sampling it"
+            f"the Gaussian limit needs one hidden layer, not {len(net.layers) - 1}, since deeper nodes are not "
+            "independent; measure the error of a deep network by sampling it"
         )
     net.check_inputs(x)
     b, a = net.layers[0].law(x.to(net.layers[0].weight.mean))

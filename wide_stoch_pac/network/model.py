@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..base.checks import warn
 from ..base.names import BUILT_IN, check_name, name_of
 from ..base.runtime import normal_like
-from ..bounds.charges import bill, total
+from ..bounds.charges import list_charges, total
 from .modules.body import Wiring
 from .moments import RELU, Activation
 from .provenance import FORGOTTEN, Provenance, Recipe, Seal, Seen
@@ -165,7 +165,7 @@ class _WithProvenance(_Parameters):
 
     @prior_candidates.setter
     def prior_candidates(self, k: int) -> None:
-        self.provenance = replace(self.provenance, charges=bill(declared=k))
+        self.provenance = replace(self.provenance, charges=list_charges(declared=k))
 
 # %% ../../nbs/4_library/network/model.ipynb #fb50a9bd
 _NO_PROVENANCE = (
