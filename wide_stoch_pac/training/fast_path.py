@@ -7,13 +7,15 @@ __all__ = ['fast_gaussian']
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #184b3895
 import math
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..base.checks import warn
 from ..base.precision import product_dtype
-from ..base.runtime import adds_in_order, pick_rows
+from ..base.runtime import adds_in_order, own_settings, pick_rows
 from ..network.model import Model
 from ..network.moments import RELU
 from ..network.stochastic import StochasticNet
@@ -79,16 +81,8 @@ class _HiddenSums(torch.autograd.Function):
         return None, _product(by_t.T, x), by_outgoing, by_table, None
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #51af6395
-def _applies(net: StochasticNet, x: Tensor) -> bool:
-    uniform = all(part.std.numel() == 1 and not part.std.requires_grad for part in net.weights().values())
-    plain_input = x.ndim == 2 and x.shape[1] == net.sizes[0] and not x.requires_grad
-    return uniform and plain_input and len(net.layers) == 2 and net.activation == RELU
-
-
-def fast_gaussian(net: Model, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-    """What `net.gaussian` returns. Gradients are exact without a generator; with one, they are unbiased."""
-    if not (isinstance(net, StochasticNet) and _applies(net, x)):
-        return net.gaussian(x, generator)
+def _fused_moments(net: StochasticNet, x: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """M and Q, for one hidden layer of ReLUs with uniform stds."""
     (hidden, output), (p, n, q) = net.layers, net.sizes
     std = hidden.variance(torch.linalg.vector_norm(x, dim=1, keepdim=True).square() / p).sqrt()
     inverse = std.reciprocal().masked_fill(std == 0, 0)
@@ -106,3 +100,27 @@ def fast_gaussian(net: Model, x: Tensor, generator: torch.Generator | None = Non
     place[rows, columns] = place[columns, rows] = torch.arange(len(rows), device=x.device)
     Q = upper.index_select(1, place.flatten()).view(-1, q, q)
     return M if output.bias is None else M + output.bias.mean, Q
+
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #764a147c
+def _applies(net: StochasticNet, x: Tensor) -> bool:
+    uniform = all(part.std.numel() == 1 and not part.std.requires_grad for part in net.weights().values())
+    plain_input = x.ndim == 2 and x.shape[1] == net.sizes[0] and not x.requires_grad
+    return uniform and plain_input and len(net.layers) == 2 and net.activation == RELU
+
+
+@cache
+@own_settings()
+def _agrees_with_formulas() -> bool:
+    net = StochasticNet(3, 16, 2, bias=True).double().requires_grad_(False)
+    x = torch.linspace(-2, 3, 12, dtype=torch.float64).view(4, 3)
+    pairs = zip(_fused_moments(net, x, None), net.gaussian(x), strict=True)
+    if not (agrees := all(torch.allclose(*pair, rtol=1e-7, atol=1e-9) for pair in pairs)):
+        warn("The fast code for M and Q disagrees with the network's formulas, so training uses the slower formulas.")
+    return agrees
+
+
+def fast_gaussian(net: Model, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+    """What `net.gaussian` returns. Gradients are exact without a generator; with one, they are unbiased."""
+    if isinstance(net, StochasticNet) and _applies(net, x) and _agrees_with_formulas():
+        return _fused_moments(net, x, generator)
+    return net.gaussian(x, generator)
