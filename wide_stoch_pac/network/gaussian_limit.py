@@ -20,7 +20,8 @@ from .stochastic import StochasticNet
 def sample_b(phi: Tensor, mean_phi: Tensor, zeta: Tensor, mu: Tensor, sigma: Tensor, inverse_root: Tensor) -> Tensor:
     """One unbiased estimate of B for each draw of φ and ζ. The axes are draws, nodes j and classes i."""
     X = sigma * zeta * phi + mu * (phi - mean_phi)
-    return ((X @ inverse_root).norm(dim=2) ** 3).mean(1)
+    length: Tensor = (X @ inverse_root).norm(dim=2)
+    return (length**3).mean(1)
 
 # %% ../../nbs/1_paper/03_gaussian_limit.ipynb #8da0f67f
 def _hidden_law(net: StochasticNet, x: Tensor) -> tuple[Tensor, Tensor]:
