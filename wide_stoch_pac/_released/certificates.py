@@ -102,7 +102,7 @@ class Claim(ABC):
         """What is promised, and of which predictor."""
 
 
-Claim.register(BaseCertificate)
+Claim.register(BaseCertificate)  # type: ignore[type-abstract]
 AnyCertificate = Certificate | FixedCertificate
 Argument = Literal["posterior", "prior"]
 

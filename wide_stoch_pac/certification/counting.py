@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..base.runtime import full_precision
+from ..base.precision import full_precision
 from ..bounds.statements import Tally
 from ..network.model import Elementwise
 from ..network.modules.body import Body, body_allowance, widened

@@ -16,7 +16,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from ..base.runtime import frozen_stream, full_precision
+from ..base.precision import full_precision
+from ..base.runtime import frozen_stream
 from ..bounds.binomial import binomial_limit
 from ..bounds.fixed_certificate import FixedCertificate
 from ..bounds.statements import Label, Tally

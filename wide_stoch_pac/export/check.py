@@ -15,7 +15,7 @@ import onnxruntime
 import torch
 from torch import nn
 
-from ..base.runtime import full_precision
+from ..base.precision import full_precision
 from ..bounds.statements import Label
 from ..certification.counting import with_allowance
 from ..data.inputs import Examples, take

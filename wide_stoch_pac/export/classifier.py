@@ -23,9 +23,9 @@ from .columns import scaled
 from .graph import Graph, trace
 from .inputs import Inputs
 from ..features.maps import identity, in_eval_mode
+from ..network.activations import ACTIVATIONS
 from ..network.model import Elementwise
 from ..network.modules.body import Body, head_of
-from ..network.moments import ACTIVATIONS
 from ..network.shaped.net import Joined
 from ..training.calibration import Calibration
 
