@@ -2777,6 +2777,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'wide_stoch_pac/runs/file_checks.py'),
                                                  'wide_stoch_pac.runs.file_checks._or_failed': ( '4_library/runs/file_checks.html#_or_failed',
                                                                                                  'wide_stoch_pac/runs/file_checks.py'),
+                                                 'wide_stoch_pac.runs.file_checks._recipe_name': ( '4_library/runs/file_checks.html#_recipe_name',
+                                                                                                   'wide_stoch_pac/runs/file_checks.py'),
                                                  'wide_stoch_pac.runs.file_checks._stated_twice': ( '4_library/runs/file_checks.html#_stated_twice',
                                                                                                     'wide_stoch_pac/runs/file_checks.py'),
                                                  'wide_stoch_pac.runs.file_checks.check_files': ( '4_library/runs/file_checks.html#check_files',

@@ -7,23 +7,26 @@ __all__ = []
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #df474084
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from ..base.names import name_of
+from ..base.names import BUILT_IN, name_of, resolve
 from ..bounds.charges import count_priors, total
 from ..bounds.statements import mismatched_keys
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..certification.splitting import seeded_split
 from ..data.preprocessing import Preprocessor
+from ..network.priors import Prior
+from ..network.provenance import Recipe
 from ..network.restoring import prior_agrees
 from .run import Run
 from ..saved.contents import evidence_of
 from ..saved.record import Record, certificate_keys
 from ..saved.storage import weight_faults
+from ..training.learnt_prior import LearntPrior
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #087ca8db
 def _check_arithmetic(run: Run, stated: Mapping[str, Any]) -> Check:
@@ -40,6 +43,14 @@ def _check_weights(run: Run) -> Check:
     return Check(name, not faults, faults or detail)
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #82c1c3c1
+def _recipe_name(option: str) -> str:
+    """The name in the recipe of the prior that this option asks for."""
+    if option not in BUILT_IN["prior"]:
+        return option
+    prior = resolve("prior", option)
+    return "learnt" if isinstance(prior, LearntPrior) else Recipe.of(cast(Prior, prior), 0).name
+
+
 def _stated_twice(record: Record) -> dict[str, object]:
     """The options that can also be read off the certificate, the network or the preprocessing."""
     network, features = record.architecture, name_of("features", record.preprocessor.features)
@@ -54,8 +65,9 @@ def _stated_twice(record: Record) -> dict[str, object]:
         stated |= {"posterior": network.posterior, "hidden": network.hidden}
         if network.hidden != "none" and network.module is None:
             stated["width"] = list(network.sizes[1:-1])
-    if record.facts.settings.get("prior") != "custom":  # an object of the user's may be a variant of a built-in one
-        stated["prior"] = "normal" if record.recipe.name == "pretrained" else record.recipe.name
+    if (option := record.facts.settings.get("prior")) not in (None, "custom"):  # an object could give any recipe
+        made = "normal" if record.recipe.name == "pretrained" else record.recipe.name
+        stated["prior"] = option if _recipe_name(option) == made else made
     return stated
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #432de27d

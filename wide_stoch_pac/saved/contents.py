@@ -116,7 +116,7 @@ class RunContents:
             self.net.provenance = replace(provenance, seen=replace(provenance.seen, repeats=FORGOTTEN))
 
 # %% ../../nbs/4_library/saved/contents.ipynb #bc366a8a
-def evidence_of(run: RunContents) -> Evidence:
+def evidence_of(run: RunContents) -> Evidence[BaseCertificate]:
     """The run's certificate, with what it was worked out from."""
     facts = run.facts
     return Evidence(
