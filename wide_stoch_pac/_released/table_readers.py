@@ -29,7 +29,7 @@ from wide_stoch_pac.tables.column_names import (
 from wide_stoch_pac.tables.csv_files import JOIN
 from wide_stoch_pac.tables.encoding import TableEncoder
 from wide_stoch_pac.tables.file_formats import check_width, read_file
-from wide_stoch_pac.tables.messages import listed, option_style, with_file_name
+from wide_stoch_pac.tables.messages import errors_from_file, listed, option_style
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
@@ -116,7 +116,7 @@ def read_table(
     column too, at `label_position`. Columns named in `text` are never read as numbers. Those named in `beside` are
     also returned as they were typed. `sheet` names one of a workbook's.
     """
-    with with_file_name(path), option_style(as_flag):
+    with errors_from_file(path), option_style(as_flag):
         wanted = [] if like is None else list(like)
         rows = read_sheet(path, Dialect(sep, decimal, encoding, header, sheet), [trim(name) for name in wanted])
         own = column_positions(replace(rows, notes=[]), beside) if beside else {}
@@ -138,7 +138,7 @@ def read_labelled(
     sheet: str | None = None,
 ) -> LabelledTable:
     """Read features and labels as `read_table` does. `label` is a name or a number from 1; by default, the last."""
-    with with_file_name(path), option_style(as_flag):
+    with errors_from_file(path), option_style(as_flag):
         rows = read_sheet(path, Dialect(sep, decimal, encoding, header, sheet))
         places = _places(rows, label=label)
         names = list(places)

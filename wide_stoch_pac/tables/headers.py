@@ -58,7 +58,7 @@ def _is_header(first: Sequence[str], rest: Sequence[Sequence[str]], like: Collec
     return None if unsure else False
 
 # %% ../../nbs/4_library/tables/headers.ipynb #675c0a54
-def filled_length(row: Sequence[str]) -> int:
+def filled_length(row: Sequence[object]) -> int:
     """The length of a row without its trailing empty cells."""
     return next((length for length in range(len(row), 0, -1) if row[length - 1]), 0)
 

@@ -41,7 +41,7 @@ def listed(items: Iterable[object]) -> str:
 
 
 @contextmanager
-def with_file_name(path: str | Path) -> Iterator[None]:
+def errors_from_file(path: str | Path) -> Iterator[None]:
     """Put the file's name ahead of any ValueError."""
     try:
         yield

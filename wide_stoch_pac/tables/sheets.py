@@ -174,7 +174,7 @@ def _stored_numbers(column: Series) -> "Series | None":
     if column.dtype == object:  # as from JSON, or from a workbook, whose empty cells are empty strings
         if any(isinstance(cell, str) and cell for cell in column):
             return None
-        column = column.mask(column.isna() | column.map(type).eq(str)).infer_objects()
+        column = column.mask(column.isna() | column.map(lambda cell: isinstance(cell, str))).infer_objects()
     if column.dtype.kind not in "biuf":
         return None
     if column.hasnans:

@@ -20,7 +20,7 @@ from wide_stoch_pac.tables.column_names import column_positions, find_column, ha
 from wide_stoch_pac.tables.column_types import infer_column_types
 from wide_stoch_pac.tables.decimal_marks import check_marks
 from wide_stoch_pac.tables.encoding import CategoricalRule, TableEncoder
-from wide_stoch_pac.tables.messages import listed, option, with_file_name
+from wide_stoch_pac.tables.messages import errors_from_file, listed, option
 from wide_stoch_pac.tables.schema import LEFT_OUT, Layout, Schema
 from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
@@ -60,7 +60,7 @@ def read_for_training(
     keep: Collection[str] = (),
 ) -> TrainingTable:
     """Read a table and infer its schema. A column is given by its name, or its number from 1; the label is the last."""
-    with with_file_name(path):
+    with errors_from_file(path):
         sheet = read_sheet(path, dialect)
         places = column_positions(sheet)
         names = tuple(places)
@@ -180,7 +180,7 @@ def read_by_schema(
         unused = "label" + "_" * max(map(len, schema.names)) * ("label" in schema.names)
         layout = Layout((*schema.names, unused), unused)
     needed = [column.name for column in schema.used]
-    with with_file_name(path):
+    with errors_from_file(path):
         sheet = read_sheet(path, dialect, [name.strip() for name in needed], layout, empty_rows=not labelled)
         places = _places(sheet, schema, layout, list(map(str, classes)), labelled)
         y, extra = None, [name for name in places if name not in layout.columns]
