@@ -19,7 +19,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from wide_stoch_pac import StochasticNet, certify, fit, load, verify
-from wide_stoch_pac.data.datasets import read_npz, toy_clusters
+from wide_stoch_pac.data.array_files import read_npz
+from wide_stoch_pac.data.datasets import toy_clusters
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 2, "epochs": 1, "draws": 40}
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=4, phases=[Phase.generate])

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from wide_stoch_pac import StochasticNet, certify, fit
-from wide_stoch_pac.bounds.certificate import MIN_EXAMPLES, Certificate
+from wide_stoch_pac.bounds.certificate import Certificate
+from wide_stoch_pac.bounds.inequalities import MIN_EXAMPLES
 from wide_stoch_pac.certification.leakage import freeze_prior, prior_network
-from wide_stoch_pac.certification.measurement import held_out_bound
+from wide_stoch_pac.certification.randomised import held_out_bound
 from wide_stoch_pac.certification.splitting import seeded_split
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.fitting import prior as building

@@ -6,7 +6,7 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 from wide_stoch_pac import CertifiedClassifier, fit, verify
-from wide_stoch_pac.bounds.table_family import TUNED_ON_TABLES
+from wide_stoch_pac.bounds.family import TUNED_ON_TABLES
 from wide_stoch_pac.data import known_sets as known
 from wide_stoch_pac.experiments.public_tables import TUNING
 

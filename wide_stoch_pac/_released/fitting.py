@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from ..bounds.certificate import MIN_EXAMPLES
 from ..bounds.charges import Charge
 from ..bounds.chosen_inequality import apply_inequality
+from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
 from ..certification.arguments import ARGUMENTS
 from ..data.inputs import Examples, is_frame
@@ -40,7 +40,7 @@ from ..network.modules.net import ModuleNet
 from ..network.priors import NORMAL
 from ..pictures.collection import Pictures
 from ..runs.run import Run
-from ..saved.record import DataFacts, Trust
+from ..saved.facts import Assumption, DataFacts
 from ..training.learnt_prior import LEARNT, LearntPrior
 from ..training.objectives import Objective
 from ..training.surrogate_unit import scale_free
@@ -77,7 +77,7 @@ class Understood:
     """The `examples` as they are trained on. `known_as` names a table of our tuning that lost columns on the way."""
 
     examples: Examples
-    trusted: tuple[Trust, ...]
+    trusted: tuple[Assumption, ...]
     schema: "Schema | None" = None
     known_as: str | None = None
 
@@ -196,7 +196,7 @@ def finish(
     classes: tuple[Label, ...],
     data: DataFacts,
     charges: tuple[Charge, ...],
-    trusted: Sequence[Trust],
+    trusted: Sequence[Assumption],
     progress: Progress | None,
     options: Collection[str] | None = None,
 ) -> Run:
@@ -222,7 +222,7 @@ def fit_watched(
     watch: Watch,
     *,
     known_as: str | None = None,
-    trusted: Sequence[Trust] = (),
+    trusted: Sequence[Assumption] = (),
     schema: "Schema | None" = None,
     data_hash: str | None = None,
 ) -> Run:

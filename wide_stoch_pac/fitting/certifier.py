@@ -23,7 +23,9 @@ from .posterior import Candidate
 from ..network.modules.checks import check_module
 from ..network.modules.net import ModuleNet
 from ..runs.run import Run, scores_of
-from ..saved.record import DataFacts, Facts, FrozenJson, Trust, versions
+from ..saved.codec import FrozenJson
+from ..saved.facts import Assumption, DataFacts, RunFacts
+from ..saved.record import versions
 from ..training.calibration import Calibration
 
 # %% ../../nbs/4_library/fitting/certifier.ipynb #c9aeb918
@@ -48,7 +50,7 @@ class Certifier:
     classes: tuple[Label, ...]
     data: DataFacts
     charges: tuple[Charge, ...]
-    assumptions: tuple[Trust, ...]
+    assumptions: tuple[Assumption, ...]
     recorded: Collection[str] | None = None
 
     def certify(self, chosen: Candidate, progress: Progress | None = None) -> Run:
@@ -61,7 +63,7 @@ class Certifier:
         report = None if progress is None else partial(progress, "certificate")
         found = self.argument.measure(net, chosen.x, chosen.labels, self.classes, options, chosen.weights, report)
         used = replace(settings, delta=float(settings.delta), delta_prime=float(settings.delta_prime)).to_json()
-        details = Facts(
+        details = RunFacts(
             sampler=settings.sampler,
             held_out=found.held_out,
             classes_inferred=settings.classes is None,

@@ -18,7 +18,13 @@ from ..base.checks import warn
 from ..base.runtime import own_settings, pick_device
 from ..bounds.inequalities import Inequality
 from ..bounds.statements import Label
-from ..certification.leakage import check_sealed, check_unseen, comparable, plain_copy, predicts_alike
+from wide_stoch_pac.certification.leakage import (
+    can_recognise_rows,
+    check_prior_unchanged,
+    check_unseen,
+    plain_copy,
+    predicts_alike,
+)
 from ..certification.samplers import exact_kl
 from ..data.inputs import Examples
 from ..features.maps import FeatureMap
@@ -32,8 +38,8 @@ from .table_input import warn_of_row_numbers
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..runs.run import Run
-from ..saved.record import Trust
-from ..training.class_weights import class_weights
+from ..saved.facts import Assumption
+from ..training.calibration import class_weights
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #1680a856
 def _classes(y: Any, q: int, classes: Sequence[Label] | None) -> Sequence[Label] | None:
@@ -55,7 +61,7 @@ def _plan(net: Model, x: object, y: object, options: dict[str, Any]) -> Plan:
             f"the network has {q} outputs, but there are {len(data.classes)} classes; list them in classes="
         )
     exact_kl(net)  # a network that has diverged is refused in those words
-    check_sealed(net)
+    check_prior_unchanged(net)
     if module is not None and options["features"] is None:
         options["features"] = "none"
     options |= {"posterior": net.architecture().posterior, "prior": "normal", "epochs": 0}
@@ -80,25 +86,25 @@ def _as_candidate(net: Model, plan: Plan) -> Candidate:
     return Candidate(settings, plain, steps, rows, labels, weights=weights)
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #8bdf3e92
-def _guard(net: Model, plain: Model, raw: Examples, rows: Tensor, labels: Tensor, unseen: bool) -> list[Trust]:
+def _guard(net: Model, plain: Model, raw: Examples, rows: Tensor, labels: Tensor, unseen: bool) -> list[Assumption]:
     """Refuse what is known to void a certificate, and return what could not be checked."""
     if not unseen:
         check_unseen(plain, raw, rows, labels)
     if rows.shape[1] != plain.sizes[0]:
         raise ValueError(f"the network takes {plain.sizes[0]} inputs, but these examples have {rows.shape[1]} features")
     unchecked = []
-    if not (unseen or comparable(plain, raw, rows)):
+    if not (unseen or can_recognise_rows(plain, raw, rows)):
         statement = "The prior's rows were declared in another shape than these, so the two could not be compared."
-        unchecked.append(Trust("prior", statement))
+        unchecked.append(Assumption("prior", statement))
     if not predicts_alike(net, plain, rows):
         statement = (
             "Calling your own network gives other labels than its weights alone do, through an overridden method or a "
             "hook. The certificate covers run.predict, and not that call."
         )
-        unchecked.append(Trust("predictor", statement))
+        unchecked.append(Assumption("predictor", statement))
     for each in unchecked:
         warn(each.statement)
-    stated = Trust("prior", "That the prior never saw these rows is the user's statement, and was not checked.")
+    stated = Assumption("prior", "That the prior never saw these rows is the user's statement, and was not checked.")
     return [stated, *unchecked] if unseen else unchecked
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #d6aef148

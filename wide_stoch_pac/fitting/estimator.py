@@ -23,12 +23,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..base.checks import check_count
 from ..base.names import check_name
-from ..bounds.certificate import MIN_EXAMPLES
-from ..bounds.inequalities import Inequality
+from ..bounds.inequalities import MIN_EXAMPLES, Inequality
 from ..bounds.statements import Label
 from ..certification.splitting import hash_for_split, seeded_split
 from ..data.hashing import row_hashes
-from ..data.independence import check_row_by_row, unusual_rows
+from ..data.independence import check_row_by_row, rows_to_probe
 from ..data.known_sets import recognise, recognise_table
 from ..features.maps import FeatureMap
 from .defaults import fill_defaults, is_learnt, prior_for
@@ -39,7 +38,7 @@ from .table_input import TABLES
 from ..network.priors import Prior
 from ..runs.loading import OwnActivation
 from ..runs.run import Run
-from ..saved.record import Trust
+from ..saved.facts import Assumption
 from ..training.learnt_prior import LearntPrior
 from ..training.objectives import Objective
 from ..training.trainer import Schedule
@@ -81,14 +80,14 @@ def _transformed_run(step: Any, x: Any, y: NDArray[Any], options: Mapping[str, o
     together = pd.DataFrame(rows)
     given = pd.DataFrame(x) if np.ndim(x) == 2 and not issparse(x) else together
     check_row_by_row(
-        lambda some: pd.DataFrame(_transform(step, _safe_indexing(x, some))), together, unusual_rows(given)
+        lambda some: pd.DataFrame(_transform(step, _safe_indexing(x, some))), together, rows_to_probe(given)
     )
     numbers = torch.from_numpy(given.select_dtypes("number").to_numpy(np.float32, na_value=0.0, copy=True))
     known_as = None
     if numbers.numel():
         hashes = row_hashes(numbers)
         known_as = recognise(numbers, hashes) or recognise_table(numbers, hashes)
-    trust = Trust(
+    trust = Assumption(
         "preprocessor",
         "The run takes the output of the estimator's preprocessor, which it does not hold, and not raw rows. "
         "It is taken on trust that the preprocessor learnt from the prior's rows alone.",
@@ -196,6 +195,8 @@ def _run_input(model: _Parameters, X: Any) -> Any:
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #cbd5f5cd
 class _Predictor(_Parameters):
+    run_: Run
+
     def predict(self, X: Any) -> NDArray[Any]:
         """A label for each row: the fixed network's, or one from noise that is never used again."""
         rows = _run_input(self, X)

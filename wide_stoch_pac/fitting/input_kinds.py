@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.names import Registry
-from ..bounds.certificate import MIN_EXAMPLES
+from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
 from ..data.form import Form
 from ..data.inputs import Examples, as_examples, encode_labels, take
 from ..data.preprocessing import Preprocessor
 from ..features.maps import FeatureMap
 from .settings import Settings
-from ..saved.record import Trust
+from ..saved.facts import Assumption
 
 if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.schema import Schema
@@ -37,7 +37,7 @@ class Data:
     examples: Examples
     labels: Tensor
     classes: tuple[Label, ...]
-    assumptions: tuple[Trust, ...] = ()  # what a certificate on these rows takes on trust
+    assumptions: tuple[Assumption, ...] = ()  # what a certificate on these rows takes on trust
     schema: "Schema | None" = None  # how a table's columns are read
     known_as: str | None = None  # the data set of our tuning that the rows came from, if they no longer show it
     split_hash: str | None = None  # of the rows before they were transformed

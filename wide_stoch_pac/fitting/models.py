@@ -18,9 +18,9 @@ from .settings import Settings
 from .size_limits import check_fits
 from ..network.model import Model
 from ..network.modules.checks import check_module
-from ..network.modules.conversion import at_its_weights, module_for, ready_module
+from ..network.modules.conversion import build_module, net_centred_on, prepare_module
 from ..network.modules.net import ModuleNet
-from ..network.modules.wiring import find_wiring, own_copy
+from ..network.modules.wiring import copy_module, find_wiring
 from ..network.priors import Law, Prior
 from ..network.shaped.net import ShapedNet
 from ..network.shaped.weights import ShapedWeights
@@ -88,11 +88,11 @@ def example_shape(preprocessor: Preprocessor, rows: Tensor) -> tuple[int, ...]:
 def module_at_start(settings: Settings, preprocessor: Preprocessor, x: Tensor, classes: int) -> ModuleNet:
     """The model at its fresh or its pretrained weights, on the device of the features x."""
     model, shape = cast("str | nn.Module", settings.model), example_shape(preprocessor, x)
-    module, pretrained = module_for(model, shape, classes), settings.pretrained
+    module, pretrained = build_module(model, shape, classes), settings.pretrained
     form = preprocessor.form if preprocessor.framing is None else None
     wiring = find_wiring(module, x, shape, channels_last=form is not None and form.shape != form.canonical_shape)
-    layout = ready_module(module, name_of("model", model), wiring, pretrained, settings.seed)
-    net = at_its_weights(module, layout, pretrained, settings.seed, cast("float | None", settings.scale)).to(x.device)
+    layout = prepare_module(module, name_of("model", model), wiring, pretrained, settings.seed)
+    net = net_centred_on(module, layout, pretrained, settings.seed, cast("float | None", settings.scale)).to(x.device)
     if net.sizes[-1] != classes:
         raise ValueError(
             f"the module has {net.sizes[-1]} outputs, but there are {classes} classes; "
@@ -116,7 +116,7 @@ class OwnModule:
 
 def set_input_shape(net: ModuleNet, preprocessor: Preprocessor, rows: Tensor) -> None:
     """Tell a network that was made without an example how these rows are fed to it."""
-    wiring = find_wiring(own_copy(net.body.module), rows, example_shape(preprocessor, rows))
+    wiring = find_wiring(copy_module(net.body.module), rows, example_shape(preprocessor, rows))
     if wiring.head != net.plan.wiring.head:
         raise ValueError(
             f"the module ends in {wiring.head!r}, and not in {net.plan.wiring.head!r}, which it defines last; "

@@ -10,13 +10,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..data.inputs import Examples, as_examples, as_pictures
+from ..data.inputs import Examples, as_examples
 from ..data.preprocessing import is_built_in
 from ..features.backbones import Backbone
 from .input_kinds import InputKind
 from .settings import Settings
 from ..pictures.collection import Pictures
 from ..pictures.decoding import LEAST_SIDE, MOST_SIDE, Framing
+from ..pictures.lists import as_pictures
 
 # %% ../../nbs/4_library/fitting/picture_input.ipynb #87f110ec
 PICTURE_OPTIONS = ("picture_size", "colour", "backbone")

@@ -27,7 +27,7 @@ from .settings import Settings
 from .tuning import charge_for_tuning, identify_data
 from .unused_options import warn_of_unused
 from ..network.provenance import Provenance
-from ..training.class_weights import class_weights
+from ..training.calibration import class_weights
 from ..training.learnt_prior import LearntPrior
 from ..training.shaped_trainer import ShapedTrainer
 from ..training.table_prior import TablePrior

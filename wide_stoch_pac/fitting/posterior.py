@@ -25,9 +25,8 @@ from .settings import Settings
 from ..network.model import Model
 from ..network.shaped.net import ShapedNet
 from ..network.stochastic import StochasticNet
-from ..saved.training_log import Journal
-from ..training.calibration import Calibration
-from ..training.class_weights import class_weights
+from ..saved.training_log import TrainingLog
+from ..training.calibration import Calibration, class_weights
 from ..training.objectives import Objective
 from ..training.shaped_trainer import ShapedTrainer, shaped_loss
 from ..training.surrogate_unit import scale_free
@@ -47,7 +46,7 @@ class Candidate:
     prior_rows: NDArray[np.int64] | None = None
     weights: Tensor | None = None  # of the classes
     calibration: Calibration | None = None
-    journal: Journal = field(default_factory=Journal)
+    journal: TrainingLog = field(default_factory=TrainingLog)
 
     def gaussian_bound(self) -> float:
         """Eq. 7 in the Gaussian approximation. Good for choosing among candidates, and no guarantee."""
@@ -85,7 +84,7 @@ class PosteriorTrainer:
         trainer = self.make_trainer(net, x, labels, objective=objective, class_weights=weights, **numbers)
         run_trainer(trainer, "posterior")
         used = replace(settings, epochs=trainer.epochs, lr=trainer.lr, device=x.device.type)
-        history, log = tuple(trainer.history), Journal(prior.curves)
+        history, log = tuple(trainer.history), TrainingLog(prior.curves)
         return Candidate(
             used, net, prior.preprocessor, x, labels, history, prior.prior_rows, weights, prior.calibration, log
         )

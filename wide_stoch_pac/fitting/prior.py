@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.runtime import torch_stream
 from ..bounds.statements import Label
-from ..certification.leakage import labels_digest, note_held_out, remember
+from ..certification.leakage import labels_digest, record_held_out_rows, record_seen_rows
 from ..certification.splitting import hash_for_split, seeded_split
 from ..data.preprocessing import Preprocessor, is_built_in
 from ..features.maps import distort
@@ -30,9 +30,8 @@ from ..network.modules.conversion import TRAINED_SCALE
 from ..network.modules.net import ModuleNet
 from ..network.priors import Prior
 from ..network.stochastic import StochasticNet
-from ..training.calibration import Calibration
-from ..training.class_weights import class_weights
-from ..training.curves import Curve
+from ..training.calibration import Calibration, class_weights
+from ..training.cross_fitting import Curve
 from ..training.learnt_prior import LearntPrior
 from ..training.module_prior import Augmentation, ModulePriorTrainer
 from ..training.table_prior import TablePrior
@@ -110,7 +109,7 @@ class SplitBuilder(PriorBuilder[LearntPrior]):
         seen = replace(net.provenance.seen, labels=labels_digest(data.labels))
         net.provenance = replace(net.provenance, recipe=recipe, seen=seen)
         x, labels = steps(certified.examples, self.device), certified.labels
-        note_held_out(net, x, labels)
+        record_held_out_rows(net, x, labels)
         return BuiltPrior(net, steps, x, labels, data.classes, own, learnt.calibration, learnt.curves, learnt.width)
 
 # %% ../../nbs/4_library/fitting/prior.ipynb #ba80d31d
@@ -138,7 +137,7 @@ class DescentBuilder(SplitBuilder):
             trainer.class_weights = class_weights(settings.class_weight, own.labels, own.classes)
         curves = _train(trainer, run_trainer)
         net = network_at(StochasticNet, settings, prior.finish(learner), x, classes)
-        remember(net, canonical, x)
+        record_seen_rows(net, canonical, x)
         return LearntNetwork(net, steps, curves=curves)
 
 # %% ../../nbs/4_library/fitting/prior.ipynb #9ef48df0
@@ -152,7 +151,7 @@ class TableBuilder(SplitBuilder):
         width = None if settings.width == Settings.width else cast(int, settings.width)
         found = cast(TablePrior, self.law).learn(x, own.labels, classes, weights, width, settings.seed)
         net = network_at(StochasticNet, replace(settings, width=found.width), lambda *_: found.law, x, classes)
-        remember(net, own.examples, x)
+        record_seen_rows(net, own.examples, x)
         calibration = Calibration.fit(found.scores, found.labels, weights)
         return LearntNetwork(net, steps, calibration, found.curves, net.sizes[1])
 
@@ -188,5 +187,5 @@ class ModuleBuilder(SplitBuilder):
         start = module_at_start(self.settings, steps, x, len(own.classes))
         weights = class_weights(self.settings.class_weight, own.labels, own.classes)
         net, curves = self.train(start, x, own.labels, weights, run_trainer)
-        remember(net, steps.conform(own.examples), x)
+        record_seen_rows(net, steps.conform(own.examples), x)
         return LearntNetwork(net, steps, curves=curves)

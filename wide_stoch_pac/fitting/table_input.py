@@ -22,7 +22,7 @@ from ..data.known_sets import recognise_table
 from ..data.preprocessing import Preprocessor
 from .input_kinds import Data, Features, InputKind
 from .settings import Settings
-from ..saved.record import Trust
+from ..saved.facts import Assumption
 from ..tables.identifiers import count_groups, may_leak, may_name_groups
 
 if TYPE_CHECKING:  # only tables need pandas
@@ -61,13 +61,13 @@ def _leaking(x: Examples, labels: NDArray[np.int64], dates: Collection[str]) -> 
                 yield str(place)
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #7a94f52d
-def _warned(topic: str, statements: list[str]) -> list[Trust]:
+def _warned(topic: str, statements: list[str]) -> list[Assumption]:
     for statement in statements:
         warn(statement)
-    return [Trust(topic, statement) for statement in statements]
+    return [Assumption(topic, statement) for statement in statements]
 
 
-def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Trust]:
+def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Assumption]:
     """A warning, and the same words for the record, for each column that may give the labels away by its order."""
     statement = (
         "Column {} runs like a row number, a batch or a time of entry, and the labels are sorted along it. If that is "
@@ -76,7 +76,7 @@ def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()
     return _warned("row number", [statement.format(name) for name in _leaking(x, labels.cpu().numpy(), dates)])
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #663c131a
-def _warn_of_groups(frame: "DataFrame", schema: "Schema") -> list[Trust]:
+def _warn_of_groups(frame: "DataFrame", schema: "Schema") -> list[Assumption]:
     """A warning and an assumption for each identifier that repeats, whether or not it is left out."""
     identifiers = {column.name for column in schema.columns if column.kind in ("row number", "identifier")}
     statements = []
@@ -111,7 +111,7 @@ class ArrayInput(InputKind):
 ARRAYS = ArrayInput()
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #c6c8ba39
-_INFERRED_TYPES = Trust(
+_INFERRED_TYPES = Assumption(
     "columns",
     "Which columns are dates, amounts, codes or identifiers was judged from the whole table. It is taken on trust that "
     "any other sample from its source would be judged alike.",
@@ -119,10 +119,10 @@ _INFERRED_TYPES = Trust(
 
 
 def _infer_schema(frame: "DataFrame", settings: Settings) -> "Schema":
-    from wide_stoch_pac.tables.column_types import judge
-    from wide_stoch_pac.tables.text_layout import listed
+    from wide_stoch_pac.tables.column_types import infer_column_types
+    from wide_stoch_pac.tables.messages import listed
 
-    found = judge(frame, drop=settings.drop, keep=settings.keep)
+    found = infer_column_types(frame, drop=settings.drop, keep=settings.keep)
     for note in found.notes:
         warn(note)
     if names := [column.name for column in found.schema.columns if column.kind in ("row number", "identifier")]:

@@ -14,18 +14,18 @@ from ..base.checks import warn
 from ..base.names import name_of
 from ..bounds.charges import Charge, tuning_on_pictures, tuning_on_tables
 from ..bounds.statements import Label
-from ..data.hashing import Identity
+from ..data.hashing import RowHashes
 from ..data.inputs import Examples
 from ..data.known_sets import is_table, recognise, recognise_table
 from ..data.preprocessing import is_built_in
 from ..features.scattering import Scattering
 from .settings import Settings
-from ..saved.record import DataFacts, Trust
+from ..saved.facts import Assumption, DataFacts
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #0e95e138
 def identify_data(canonical: Examples, labels: Tensor, classes: Sequence[Label]) -> tuple[DataFacts, str | None]:
     """What a record says of the data, and the name of the set that we tuned on, if it is one."""
-    hashes = Identity.of(canonical)
+    hashes = RowHashes.of(canonical)
     summary = DataFacts.of(hashes, labels, classes)
     if summary.repetition:
         warn(summary.repetition)
@@ -39,7 +39,7 @@ def _family_name(features: object) -> str:
 
 def charge_for_tuning(
     settings: Settings, known_as: str | None, table_prior: bool = False
-) -> tuple[Charge | None, tuple[Trust, ...]]:
+) -> tuple[Charge | None, tuple[Assumption, ...]]:
     """The charge for our tuning on this data, or else the note that the user waived it."""
     if known_as is None:
         return None, ()
@@ -53,4 +53,4 @@ def charge_for_tuning(
     if settings.charge_tuning:
         return charge, ()
     waiver = f"It is taken on trust that K needs no further factor for {charge.reason}, as charge_tuning=False says."
-    return None, (Trust("tuning", waiver),)
+    return None, (Assumption("tuning", waiver),)

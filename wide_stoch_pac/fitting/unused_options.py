@@ -16,7 +16,7 @@ from ..base.checks import warn
 from ..bounds.charges import CHARGED_OPTIONS
 from .defaults import is_learnt, takes_raw_scores
 from .settings import Settings
-from ..network.moments import as_activation
+from ..network.activations import as_activation
 from ..training.objectives import OBJECTIVES, CrossEntropy, ZeroOne
 from ..training.trainer import SCHEDULES
 
