@@ -19,10 +19,10 @@ from ..base.runtime import frozen_stream
 from ..bounds.pac_bayes import gaussian_kl
 from .model import Architecture, Model, ModulePlan
 from .modules.body import head_of
+from .modules.conversion import module_at_prior
 from .modules.net import ModuleNet
-from .modules.reinitialisation import start_afresh
-from .modules.restoring import module_at_prior
-from .modules.wiring import own_copy
+from .modules.reinitialisation import reinitialise
+from .modules.wiring import copy_module
 from .moments import Activation
 from .priors import Law, Prior
 from .provenance import Recipe
@@ -133,9 +133,9 @@ def _module_agrees(net: ModuleNet) -> bool | None:
     recipe = net.provenance.recipe
     if recipe.name != "normal" or recipe.seed is None or not isinstance(recipe.scale, int | float):
         return None
-    module = own_copy(net.body.module)
+    module = copy_module(net.body.module)
     head_of(module, net.plan.wiring.head).requires_grad_()
-    start_afresh(module, recipe.seed)
+    reinitialise(module, recipe.seed)
     return ModuleNet(module, net.plan, recipe, recipe.scale).prior_digest() == net.prior_digest() or None
 
 
