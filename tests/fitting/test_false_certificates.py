@@ -110,7 +110,7 @@ def test_the_priors_rows_are_refused_even_when_every_pattern_recurs(patterns, tm
 
     record = {name: value for name, value in run.to_json().items() if name != "seen"}  # as version 0.1 saved it
     (tmp_path / "run/certificate.json").write_text(json.dumps(record))
-    with pytest.raises(ValueError, match="without a full memory"):
+    with pytest.raises(ValueError, match="without a full record"):
         certify(load(tmp_path / "run").net, run.features(x), y)
 
 

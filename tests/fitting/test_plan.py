@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from wide_stoch_pac import StochasticNet, certify, fit, load
+from wide_stoch_pac import StochasticNet, certify, fit, load, verify
 from wide_stoch_pac.base.names import BUILT_IN
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.fitting import tuning
@@ -39,7 +39,7 @@ def register(monkeypatch):
 def reloaded(run, x, folder):
     run.save(folder)
     loaded = load(folder)
-    assert loaded.certificate == run.certificate
+    assert loaded.certificate == run.certificate and verify(folder, x, Y, draws=480).passed
     assert np.array_equal(loaded.predict(x, seed=0), run.predict(x, seed=0))
     return loaded
 
