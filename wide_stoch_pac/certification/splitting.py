@@ -51,7 +51,7 @@ def _number_bytes(numbers: NDArray[Any]) -> bytes:
 
 
 def _cell_bytes(column: "Series") -> bytes:
-    from wide_stoch_pac.tables.cells import Cells, small  # only tables need pandas
+    from wide_stoch_pac.tables.cells import Cells  # only tables need pandas
 
     try:
         cells = Cells.of(column, categorical=True)
@@ -59,7 +59,7 @@ def _cell_bytes(column: "Series") -> bytes:
         cells = Cells.of(column.map(str))
     if not cells.words:
         return _number_bytes(cells.numbers)
-    words, codes = np.unique(np.array([*map(small, cells.words), ""], object), return_inverse=True)
+    words, codes = np.unique(np.array([*map(lower_case, cells.words), ""], object), return_inverse=True)
     used, places = _first_seen(codes[cells.codes])
     return _number_bytes(cells.numbers) + places + json.dumps(words[used].tolist()).encode()
 

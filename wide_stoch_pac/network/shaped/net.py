@@ -232,8 +232,8 @@ class ShapedNet(_ShapedScores):
         self.sizes, self.frozen, layers = _body(self, inputs, width, classes, prior, seed)
         self.fan_in = self.sizes[-2] if self.frozen is None else self.frozen.outputs
         self.layers = cast(Sequence[Layer], nn.ModuleList(layers[:-1]))
-        start = _isotropic(layers[-1]) if layers else (torch.zeros(classes, self.fan_in + self.has_bias), torch.ones(()))
-        self.head = ShapedWeights(*start, rank, shared, most=64 if layers else None)
+        mean, std = _isotropic(layers[-1]) if layers else (torch.zeros(classes, self.fan_in + self.has_bias), 1.0)
+        self.head = ShapedWeights(mean, std, rank, shared, most=64 if layers else None)
         self.seal(Provenance(Recipe.of(data_free(prior), int(seed))))
         self.to(pick_device(device))
 
