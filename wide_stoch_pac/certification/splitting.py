@@ -51,7 +51,7 @@ def _number_bytes(numbers: NDArray[Any]) -> bytes:
 
 
 def _cell_bytes(column: "Series") -> bytes:
-    from wide_stoch_pac.tables.cells import Cells  # only tables need pandas
+    from wide_stoch_pac.tables.cells import Cells, lower_case  # only tables need pandas
 
     try:
         cells = Cells.of(column, categorical=True)
