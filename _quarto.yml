@@ -38,6 +38,7 @@ website:
           - 1_paper/00_method.ipynb
           - 1_paper/00a_playground.ipynb
           - 1_paper/00b_notation.ipynb
+          - 1_paper/00c_results.ipynb
           - 1_paper/01_network.ipynb
           - 1_paper/02_moments.ipynb
           - 1_paper/03_gaussian_limit.ipynb
@@ -50,6 +51,7 @@ website:
           - 1_paper/10_training.ipynb
           - 1_paper/10a_lazy_training.ipynb
           - 1_paper/11_certification.ipynb
+          - 1_paper/11a_samplers.ipynb
           - 1_paper/12_toy.ipynb
           - 1_paper/13_tables.ipynb
           - 1_paper/14_errata.ipynb
@@ -66,13 +68,17 @@ website:
           - 2_beyond/07_scattering.ipynb
           - 2_beyond/07a_convolutions.ipynb
           - 2_beyond/07b_family.ipynb
+          - 2_beyond/07c_binomial_limit.ipynb
           - 2_beyond/08_learnt_priors.ipynb
+          - 2_beyond/08_splitting.ipynb
           - 2_beyond/08a_presets.ipynb
+          - 2_beyond/08a_statements.ipynb
           - 2_beyond/08b_one_network.ipynb
           - 2_beyond/08c_tables.ipynb
           - 2_beyond/08d_shaped.ipynb
           - 2_beyond/08e_inequalities.ipynb
           - 2_beyond/08f_channels.ipynb
+          - 2_beyond/08g_any_architecture.ipynb
           - 2_beyond/09_records.ipynb
           - 2_beyond/10_fast_path.ipynb
           - 2_beyond/11_speed.ipynb
@@ -93,22 +99,174 @@ website:
           - 3_guides/10_new.ipynb
       - section: The library
         contents:
-          - 4_library/base/*.ipynb
-          - 4_library/bounds/*.ipynb
-          - 4_library/features/*.ipynb
-          - 4_library/tables/*.ipynb
-          - 4_library/pictures/*.ipynb
-          - 4_library/data/*.ipynb
-          - 4_library/network/*.ipynb
-          - 4_library/network/shaped/*.ipynb
-          - 4_library/network/modules/*.ipynb
-          - 4_library/training/*.ipynb
-          - 4_library/certification/*.ipynb
-          - 4_library/saved/*.ipynb
-          - 4_library/report/*.ipynb
-          - 4_library/export/*.ipynb
-          - 4_library/runs/*.ipynb
-          - 4_library/fitting/*.ipynb
-          - 4_library/experiments/*.ipynb
-          - 4_library/cli/*.ipynb
-          - 4_library/released/*.ipynb
+          - section: Foundations
+            contents:
+              - 4_library/base/checks.ipynb
+              - 4_library/base/names.ipynb
+              - 4_library/base/files.ipynb
+              - 4_library/base/runtime.ipynb
+              - 4_library/base/precision.ipynb
+          - section: Bounds
+            contents:
+              - 4_library/bounds/certificate.ipynb
+              - 4_library/bounds/fixed_certificate.ipynb
+              - 4_library/bounds/chosen_inequality.ipynb
+              - 4_library/bounds/charges.ipynb
+              - 4_library/bounds/gap.ipynb
+          - section: Feature maps
+            contents:
+              - 4_library/features/backbones.ipynb
+              - 4_library/features/lazy_examples.ipynb
+          - section: Tables
+            contents:
+              - 4_library/tables/table_files.ipynb
+              - 4_library/tables/file_formats.ipynb
+              - 4_library/tables/csv_files.ipynb
+              - 4_library/tables/headers.ipynb
+              - 4_library/tables/sheets.ipynb
+              - 4_library/tables/column_names.ipynb
+              - 4_library/tables/decimal_marks.ipynb
+              - 4_library/tables/sheet_values.ipynb
+              - 4_library/tables/cells.ipynb
+              - 4_library/tables/value_formats.ipynb
+              - 4_library/tables/schema.ipynb
+              - 4_library/tables/column_types.ipynb
+              - 4_library/tables/identifiers.ipynb
+              - 4_library/tables/scaling.ipynb
+              - 4_library/tables/encoding.ipynb
+              - 4_library/tables/drift.ipynb
+              - 4_library/tables/messages.ipynb
+          - section: Pictures
+            contents:
+              - 4_library/pictures/decoding.ipynb
+              - 4_library/pictures/collection.ipynb
+              - 4_library/pictures/folders.ipynb
+              - 4_library/pictures/lists.ipynb
+          - section: Data
+            contents:
+              - 4_library/data/inputs.ipynb
+              - 4_library/data/torch_datasets.ipynb
+              - 4_library/data/paths.ipynb
+              - 4_library/data/array_files.ipynb
+              - 4_library/data/cifar.ipynb
+              - 4_library/data/datasets.ipynb
+              - 4_library/data/form.ipynb
+              - 4_library/data/adapters.ipynb
+              - 4_library/data/preprocessing.ipynb
+              - 4_library/data/independence.ipynb
+              - 4_library/data/hashing.ipynb
+              - 4_library/data/known_sets.ipynb
+          - section: Networks
+            contents:
+              - 4_library/network/weights.ipynb
+              - 4_library/network/provenance.ipynb
+              - 4_library/network/model.ipynb
+              - 4_library/network/restoring.ipynb
+              - 4_library/network/shaped/weights.ipynb
+              - 4_library/network/shaped/net.ipynb
+              - 4_library/network/modules/body.ipynb
+              - 4_library/network/modules/wiring.ipynb
+              - 4_library/network/modules/reinitialisation.ipynb
+              - 4_library/network/modules/net.ipynb
+              - 4_library/network/modules/checks.ipynb
+              - 4_library/network/modules/conversion.ipynb
+          - section: Training
+            contents:
+              - 4_library/training/trainer.ipynb
+              - 4_library/training/calibration.ipynb
+              - 4_library/training/surrogate_unit.ipynb
+              - 4_library/training/cross_fitting.ipynb
+              - 4_library/training/module_prior.ipynb
+              - 4_library/training/quasi_newton.ipynb
+              - 4_library/training/shaped_fit.ipynb
+              - 4_library/training/shaped_trainer.ipynb
+          - section: Certification
+            contents:
+              - 4_library/certification/arguments.ipynb
+              - 4_library/certification/measurement.ipynb
+              - 4_library/certification/randomised.ipynb
+              - 4_library/certification/one_network.ipynb
+              - 4_library/certification/single_draw.ipynb
+              - 4_library/certification/counting.ipynb
+              - 4_library/certification/leakage.ipynb
+          - section: Saved runs
+            contents:
+              - 4_library/saved/codec.ipynb
+              - 4_library/saved/facts.ipynb
+              - 4_library/saved/training_log.ipynb
+              - 4_library/saved/record.ipynb
+              - 4_library/saved/contents.ipynb
+              - 4_library/saved/storage.ipynb
+          - section: Reports
+            contents:
+              - 4_library/report/summary.ipynb
+              - 4_library/report/assumptions.ipynb
+              - 4_library/report/page.ipynb
+              - 4_library/report/charts.ipynb
+              - 4_library/report/plots.ipynb
+          - section: Export
+            contents:
+              - 4_library/export/options.ipynb
+              - 4_library/export/file.ipynb
+              - 4_library/export/classifier.ipynb
+              - 4_library/export/inputs.ipynb
+              - 4_library/export/columns.ipynb
+              - 4_library/export/graph.ipynb
+              - 4_library/export/check.ipynb
+          - section: Runs
+            contents:
+              - 4_library/runs/run.ipynb
+              - 4_library/runs/loading.ipynb
+              - 4_library/runs/file_checks.ipynb
+              - 4_library/runs/data_checks.ipynb
+              - 4_library/runs/verification.ipynb
+          - section: Fitting
+            contents:
+              - 4_library/fitting/pipeline.ipynb
+              - 4_library/fitting/plan.ipynb
+              - 4_library/fitting/settings.ipynb
+              - 4_library/fitting/input_kinds.ipynb
+              - 4_library/fitting/table_input.ipynb
+              - 4_library/fitting/picture_input.ipynb
+              - 4_library/fitting/defaults.ipynb
+              - 4_library/fitting/refusals.ipynb
+              - 4_library/fitting/size_limits.ipynb
+              - 4_library/fitting/unused_options.ipynb
+              - 4_library/fitting/tuning.ipynb
+              - 4_library/fitting/models.ipynb
+              - 4_library/fitting/prior.ipynb
+              - 4_library/fitting/posterior.ipynb
+              - 4_library/fitting/search.ipynb
+              - 4_library/fitting/checkpoints.ipynb
+              - 4_library/fitting/certifier.ipynb
+              - 4_library/fitting/certifying.ipynb
+              - 4_library/fitting/estimator.ipynb
+          - section: Experiments
+            contents:
+              - 4_library/experiments/rows.ipynb
+              - 4_library/experiments/fixed_rows.ipynb
+              - 4_library/experiments/tables.ipynb
+              - 4_library/experiments/plots.ipynb
+              - 4_library/experiments/pretrained.ipynb
+              - 4_library/experiments/public_tables.ipynb
+              - 4_library/experiments/table_comparison.ipynb
+              - 4_library/experiments/benchmark.ipynb
+              - 4_library/experiments/benchmark_jobs.ipynb
+              - 4_library/experiments/baselines.ipynb
+          - section: The command
+            contents:
+              - 4_library/cli/flags.ipynb
+              - 4_library/cli/commands.ipynb
+              - 4_library/cli/reading.ipynb
+              - 4_library/cli/table_summary.ipynb
+              - 4_library/cli/output.ipynb
+          - section: Released names
+            contents:
+              - 4_library/released/paths.ipynb
+              - 4_library/released/certificates.ipynb
+              - 4_library/released/fitting.ipynb
+              - 4_library/released/records.ipynb
+              - 4_library/released/preprocessing.ipynb
+              - 4_library/released/table_readers.ipynb
+              - 4_library/released/trainer.ipynb
+              - 4_library/released/split.ipynb

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 BOOK = Path(__file__).parent.parent / "nbs"
-COPIES_ON_PURPOSE = "1_paper/00_method.ipynb"
+# The opening page, and the sceptic's check of a saved run, do without the library on purpose.
+WITHOUT_THE_LIBRARY = {"1_paper/00_method.ipynb", "3_guides/07_format.ipynb"}
 INDEX = BOOK / "1_paper/00c_results.ipynb"
 LEAST_NODES = 30  # shorter bodies are alike by chance
 
@@ -69,7 +70,7 @@ def book():
     return [
         definition
         for name, path in paths.items()
-        if name != COPIES_ON_PURPOSE and ".ipynb_checkpoints" not in name
+        if name not in WITHOUT_THE_LIBRARY and ".ipynb_checkpoints" not in name
         for source in cells(path, "code")
         for definition in definitions(name, source)
     ]

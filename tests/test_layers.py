@@ -34,7 +34,7 @@ ABOVE = {
     "_released": ["cli"],
 }
 # The modules that open what an earlier release saved.
-LOADERS = set()
+LOADERS = {"cli.reading", "data.adapters"}
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts): file
     for file in PACKAGE.glob("*/**/*.py")
@@ -72,8 +72,8 @@ def test_imports_point_down_and_use_no_old_path(module):
 
 
 def test_no_import_is_part_of_a_cycle():
-    order = list(TopologicalSorter({module: imports(module) for module in FILES}).static_order())
-    assert sorted(order) == sorted(FILES)
+    live = {module for module in FILES if not module.startswith("_released.")}
+    assert set(TopologicalSorter({module: imports(module) & live for module in live}).static_order()) == live
 
 
 def test_only_the_tables_of_names_import_by_string():

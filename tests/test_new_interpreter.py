@@ -12,7 +12,8 @@ import json, resource, sys
 sys.modules.update(onnx=None, onnxruntime=None, onnxscript=None)
 import torch
 import wide_stoch_pac.training.objectives
-from wide_stoch_pac.base.runtime import full_precision, keep_freed_memory
+from wide_stoch_pac.base.precision import full_precision
+from wide_stoch_pac.base.runtime import keep_freed_memory
 found = {"matplotlib": "matplotlib" in sys.modules, "switches": []}
 
 torch.cuda.is_available = lambda: False

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import wide_stoch_pac
-from wide_stoch_pac.bounds.claims import round_up
+from wide_stoch_pac.bounds.statements import round_up
 from wide_stoch_pac.experiments.tables import stored
 
 ROOT = Path(__file__).parent.parent

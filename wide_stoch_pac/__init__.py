@@ -12,14 +12,15 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .bounds.certificate import Certificate
+    from .bounds.fixed_certificate import FixedCertificate
     from .bounds.pac_bayes import kl_inverse
-    from .bounds.single_network import FixedCertificate
-    from .network.moments import Activation, gaussian_moments
-    from .network.modules.conversion import stochastic
-    from .network.stochastic import StochasticNet
     from .fitting.certifying import certify
     from .fitting.estimator import CertifiedClassifier
     from .fitting.pipeline import fit
+    from .network.activations import gaussian_moments
+    from .network.modules.conversion import stochastic
+    from .network.moments import Activation
+    from .network.stochastic import StochasticNet
     from .runs.loading import load
     from .runs.run import Run
     from .runs.verification import verify
@@ -30,14 +31,14 @@ _HOMES = {
     "Activation": "network.moments",
     "Certificate": "bounds.certificate",
     "CertifiedClassifier": "fitting.estimator",
-    "FixedCertificate": "bounds.single_network",
+    "FixedCertificate": "bounds.fixed_certificate",
     "Objective": "training.objectives",
     "Run": "runs.run",
     "StochasticNet": "network.stochastic",
     "certify": "fitting.certifying",
     "error_probability": "training.multiclass_loss",
     "fit": "fitting.pipeline",
-    "gaussian_moments": "network.moments",
+    "gaussian_moments": "network.activations",
     "kl_inverse": "bounds.pac_bayes",
     "load": "runs.loading",
     "stochastic": "network.modules.conversion",

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 
 from wide_stoch_pac.bounds.certificate import Certificate
-from wide_stoch_pac.bounds.claims import round_up
 from wide_stoch_pac.bounds.pac_bayes import binary_kl, complexity, gaussian_kl, kl_inverse
+from wide_stoch_pac.bounds.statements import round_up
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference_values.json").read_text())["kl_inverse"]
 FIELDS = {"sampled_loss": 0.07, "draws": 150_000, "kl": 3000.0, "m": 60_000}

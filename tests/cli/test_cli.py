@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from wide_stoch_pac import fit, load
-from wide_stoch_pac.bounds.claims import round_up
+from wide_stoch_pac.bounds.statements import round_up
 from wide_stoch_pac.data.datasets import load_dataset, toy_clusters
 
 SMALL = ["--width", 20, "--epochs", 5, "--draws", 3000]

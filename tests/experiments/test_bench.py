@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from wide_stoch_pac import CertifiedClassifier, StochasticNet, certify, fit, load
-from wide_stoch_pac.bounds.claims import round_up
 from wide_stoch_pac.bounds.inequalities import quadratic
+from wide_stoch_pac.bounds.statements import round_up
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.experiments.tables import _EXPERIMENTS
-from wide_stoch_pac.fitting import search, surrogate
-from wide_stoch_pac.fitting.finishing import with_defaults
-from wide_stoch_pac.fitting.pipeline import _with_preset
+from wide_stoch_pac.fitting import posterior, search
+from wide_stoch_pac.fitting.defaults import fill_defaults, with_preset
 from wide_stoch_pac.fitting.settings import Settings
-from wide_stoch_pac.fitting.unused_options import idle_options
+from wide_stoch_pac.fitting.table_input import ARRAYS
+from wide_stoch_pac.fitting.unused_options import unused_options
 from wide_stoch_pac.training.surrogate_unit import scale_free
 from wide_stoch_pac.training.trainer import Trainer
 
@@ -156,8 +156,9 @@ def test_no_preset_or_stored_row_has_an_idle_option():
     for options in calls:
         for x, classes in ((torch.zeros(9, 28, 28), 2), (torch.zeros(9, 3, 32, 32), 10)):
             asked = Settings(**options)
-            grid = [with_defaults(point, x) for point in _with_preset(asked, options, x, classes)[0].candidates()]
-            assert not list(idle_options(asked, grid)), options
+            given = {name: value for name, value in options.items() if value is not None}
+            grid = [fill_defaults(point, ARRAYS, x) for point in with_preset(asked, given, x, classes)[0].candidates()]
+            assert not list(unused_options(asked, grid)), options
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -180,7 +181,7 @@ def test_a_model_has_the_whole_bench(tmp_path, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
     options = {"model": model, "objective": "quad", "inequality": "catoni", "epochs": 2, "draws": 400, "scale": 0.1}
     units = []
-    monkeypatch.setattr(surrogate, "scale_free", lambda *given: units.append(scale_free(*given).loss.unit) or given[0])
+    monkeypatch.setattr(posterior, "scale_free", lambda *given: units.append(scale_free(*given).loss.unit) or given[0])
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*has no effect")
         run = fit(X, Y, prior_epochs=3, search={"lr": [0.01, 0.03]}, **options)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from wide_stoch_pac.data.datasets import Data, load_dataset
+from wide_stoch_pac.data.array_files import Data
+from wide_stoch_pac.data.datasets import load_dataset
 from wide_stoch_pac.experiments import benchmark as timing
 from wide_stoch_pac.experiments import benchmark_jobs
 from wide_stoch_pac.experiments.benchmark import benchmark, benchmark_table

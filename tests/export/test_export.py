@@ -218,7 +218,7 @@ def test_a_feature_map_is_inside_with_the_runs_seed(tmp_path):
         tmp_path,
         x,
     )
-    assert b"wide_stoch_pac/data" not in (tmp_path / "model.onnx").read_bytes()  # no stack trace names a local file
+    assert b"wide_stoch_pac/features" not in (tmp_path / "model.onnx").read_bytes()  # no stack trace names a local file
 
 
 def test_a_custom_module_is_exported_in_eval_mode_and_left_as_it_was(tmp_path):

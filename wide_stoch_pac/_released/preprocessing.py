@@ -15,7 +15,7 @@ from ..data.inputs import Examples
 from ..pictures.collection import Pictures
 
 if TYPE_CHECKING:
-    from wide_stoch_pac.tables.encoding import Scaler
+    from wide_stoch_pac.tables.scaling import Scaler
 
 # %% ../../nbs/4_library/released/preprocessing.ipynb #9c5c49e1
 @dataclass(frozen=True)

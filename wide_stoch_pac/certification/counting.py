@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 from ..base.precision import full_precision
 from ..bounds.statements import Tally
 from ..network.model import Elementwise
-from ..network.modules.body import Body, body_allowance, widened
+from ..network.modules.body import Body, body_allowance, float64_copy
 from ..network.shaped.net import Joined
 
 # %% ../../nbs/4_library/certification/counting.ipynb #b5bc18c6
@@ -71,7 +71,7 @@ class Evaluation:
 # %% ../../nbs/4_library/certification/counting.ipynb #ca4a0608
 def evaluate_network(network: nn.Module, x: Tensor, labels: Tensor) -> Evaluation:
     """Run a float32 network on every row, in float64, on the device of x."""
-    exact, labels = widened(network, x.device), labels.to(x.device, torch.long)
+    exact, labels = float64_copy(network, x.device), labels.to(x.device, torch.long)
     weights = exact.state_dict().values()
     widest, size = max(x.shape[1], *(max(w.shape, default=1) for w in weights)), sum(w.numel() for w in weights)
     block = max(1 << 17, size, widest) // widest  # small, yet worth a pass over the weights

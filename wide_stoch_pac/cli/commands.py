@@ -20,7 +20,8 @@ from wide_stoch_pac.base.files import check_destination, check_writable, reservi
 from wide_stoch_pac.base.runtime import pick_device
 from wide_stoch_pac.cli.output import ProgressPrinter, print_answers, say
 from wide_stoch_pac.cli.reading import read_to_predict, read_to_train, read_to_verify
-from wide_stoch_pac.data.datasets import DATASETS, Data
+from wide_stoch_pac.data.array_files import Data
+from wide_stoch_pac.data.datasets import DATASETS
 from wide_stoch_pac.export.options import check_exportable
 from wide_stoch_pac.fitting.checkpoints import Checkpoints
 from wide_stoch_pac.fitting.pipeline import Monitor, run_plan

@@ -10,14 +10,14 @@ import sys
 import time
 from contextlib import suppress
 
-from wide_stoch_pac.report.summary import as_text
+from wide_stoch_pac.report.summary import printable
 from wide_stoch_pac.training.trainer import Epoch
 
 # %% ../../nbs/4_library/cli/output.ipynb #4aa07f74
 def say(text: str) -> None:
     """Tell the user something, on standard error."""
     with suppress(BrokenPipeError):  # nobody is watching, which is no reason to stop training
-        print(*map(as_text, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
+        print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
 class ProgressPrinter:
@@ -48,7 +48,7 @@ class ProgressPrinter:
 def print_answers(text: str) -> None:
     """Write the CSV text of `predict` to standard output."""
     if sys.stdout.isatty():
-        print(*map(as_text, text.split("\n")), sep="\n", end="")
+        print(*map(printable, text.split("\n")), sep="\n", end="")
         return
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

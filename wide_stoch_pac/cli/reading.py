@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wide_stoch_pac.cli.output import say
-from wide_stoch_pac.data.datasets import DATASETS, Data, load_dataset, read_idx, read_npz
-from wide_stoch_pac.pictures.folders import find_pictures, names_pictures, read_folder
+from wide_stoch_pac.data.array_files import Data, read_idx, read_npz
+from wide_stoch_pac.data.datasets import DATASETS, load_dataset
+from wide_stoch_pac.data.paths import is_picture_path, read_folder
+from wide_stoch_pac.pictures.folders import find_pictures
 from wide_stoch_pac.runs.run import Run
-from wide_stoch_pac.saved.record import LabelColumn
+from wide_stoch_pac.saved.facts import LabelColumn
 
 if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.schema import Schema
@@ -124,7 +126,7 @@ def read_to_predict(args: Namespace, run: Run) -> Unlabelled:
     """The examples of `predict` and `export`."""
     beside = getattr(args, "id", None) or []
     more = getattr(args, "more", [])
-    are_pictures = args.data not in DATASETS and names_pictures(_existing(args.data))
+    are_pictures = args.data not in DATASETS and is_picture_path(_existing(args.data))
     if more and not are_pictures:
         raise ValueError(f"only pictures can be given several at a time, and {args.data} is not one")
     if not are_pictures and _is_table(args.data) and "ubyte" not in Path(args.data).name:

@@ -25,7 +25,8 @@ from ..features.maps import FEATURES, FeatureMap, apply_features, distort, ident
 from ..pictures.decoding import Framing
 
 if TYPE_CHECKING:  # the encoder needs pandas, which images and arrays can do without
-    from wide_stoch_pac.tables.encoding import Scaler, TableEncoder
+    from wide_stoch_pac.tables.encoding import TableEncoder
+    from wide_stoch_pac.tables.scaling import Scaler
     from wide_stoch_pac.tables.schema import Schema
 
 # %% ../../nbs/4_library/data/preprocessing.ipynb #ba72e04e
@@ -177,7 +178,8 @@ def _saved_fields(saved: dict[str, Any]) -> dict[str, Any]:
         if (found["shape"], found.get("form")) != (framing.shape, PictureAdapter.of(framing).form):
             raise ValueError("the pictures' size does not match the preprocessing")
     if saved["encoder"] is not None or saved["scaler"] is not None:
-        from wide_stoch_pac.tables.encoding import Scaler, TableEncoder
+        from wide_stoch_pac.tables.encoding import TableEncoder
+        from wide_stoch_pac.tables.scaling import Scaler
         from wide_stoch_pac.tables.schema import Schema
 
         for key, step in (("schema", Schema), ("encoder", TableEncoder), ("scaler", Scaler)):
@@ -216,7 +218,7 @@ class Preprocessor(_Pipeline):
 
     def refitted(self, x: object, device: torch.device, ramps: bool) -> tuple["Preprocessor", Tensor]:
         """The same steps fitted afresh on the rows x, and what they make of them."""
-        from wide_stoch_pac.tables.encoding import Scaler
+        from wide_stoch_pac.tables.scaling import Scaler
 
         canonical = self.conform(x)
         if self.encoder is not None:

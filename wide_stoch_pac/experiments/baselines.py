@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..base.runtime import full_precision
+from ..base.precision import full_precision
 from ..bounds.pac_bayes import complexity
 from ..network.priors import NORMAL, Law
 from ..network.stochastic import StochasticNet

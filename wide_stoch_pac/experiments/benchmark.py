@@ -20,7 +20,7 @@ import torch
 
 from ..base.checks import check_count
 from ..base.runtime import pick_device
-from ..bounds.claims import round_up
+from ..bounds.statements import round_up
 from ..data.datasets import load_dataset
 from .baselines import floor_epoch
 from .benchmark_jobs import FLOOR, Job, Work, Workload, all_jobs

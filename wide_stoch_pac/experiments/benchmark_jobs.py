@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..certification.samplers import sample_loss
-from ..data.hashing import Identity
+from ..data.hashing import RowHashes
 from .baselines import BASELINE_BATCH, Baseline, plain_epoch
 from .rows import hardware
 from ..features.maps import apply_features, centre
@@ -153,11 +153,11 @@ def _large_table(folder: Path, rows: int) -> Path:
     return file
 
 # %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #c09de80f
-def read_encode_hash(path: str | Path) -> tuple[NDArray[np.float32], Identity]:
+def read_encode_hash(path: str | Path) -> tuple[NDArray[np.float32], RowHashes]:
     """Read a table and infer its schema, fit an encoder on half its rows, and encode and hash them all."""
     table = read_for_training(path)
     rows = table.schema(table.x)
-    return TableEncoder.fit(rows.iloc[::2], remember=True)(rows), Identity.of(rows)
+    return TableEncoder.fit(rows.iloc[::2], remember=True)(rows), RowHashes.of(rows)
 
 
 def _table_jobs(load: Workload) -> list[Job]:

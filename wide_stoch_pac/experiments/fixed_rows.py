@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from ..bounds.family import FAMILY_CHARGE
-from ..bounds.single_network import FixedCertificate
-from ..data.datasets import Data
+from ..bounds.fixed_certificate import FixedCertificate
+from ..data.array_files import Data
 from .pretrained import RESNET_BLOCKS, RESNET_SIDE, resnet_embeddings
 from .rows import Row, context_of
 from ..features.maps import FEATURES
 from ..fitting.certifying import certify
-from ..fitting.pipeline import PRESETS, fit
+from ..fitting.defaults import PRESETS
+from ..fitting.pipeline import fit
 from ..runs.run import Run
 from ..runs.verification import verify
 from ..training.trainer import Epoch

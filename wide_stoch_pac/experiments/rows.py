@@ -22,12 +22,15 @@ import torch
 from numpy.typing import NDArray
 
 from ..base.files import write_file
-from ..base.runtime import full_precision, pick_device, product_dtype, torch_stream
+from ..base.precision import full_precision, product_dtype
+from ..base.runtime import pick_device, torch_stream
 from ..bounds.certificate import Certificate
 from ..bounds.pac_bayes import kl_inverse
 from ..certification.samplers import whole_weight_draws
-from ..data.datasets import Data, load_dataset
-from ..fitting.pipeline import PRESETS, fit
+from ..data.array_files import Data
+from ..data.datasets import load_dataset
+from ..fitting.defaults import PRESETS
+from ..fitting.pipeline import fit
 from ..fitting.settings import Settings
 from ..network.stochastic import StochasticNet
 from ..runs.run import Run

@@ -26,8 +26,8 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from ..base.files import write_file
-from ..bounds.per_class import class_share
-from ..bounds.single_network import FixedCertificate
+from ..bounds.fixed_certificate import FixedCertificate
+from ..bounds.statements import class_share
 from ..certification.splitting import seeded_split
 from .public_tables import UNTOUCHED
 from ..fitting.pipeline import fit

@@ -22,7 +22,7 @@ from ..data.inputs import Examples, take
 from ..data.preprocessing import Preprocessor
 from .classifier import label_array
 from .inputs import Inputs
-from ..network.modules.body import widened
+from ..network.modules.body import float64_copy
 from ..training.calibration import Calibration
 
 # %% ../../nbs/4_library/export/check.ipynb #12ccc9d6
@@ -57,7 +57,7 @@ class Comparison:
         calibration: Calibration | None,
     ) -> None:
         self._inputs, self._preprocessor, self._calibration = inputs, preprocessor, calibration
-        self._exact, self._labels = widened(network, "cpu"), label_array(classes)
+        self._exact, self._labels = float64_copy(network, "cpu"), label_array(classes)
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
         with _runtime_errors():

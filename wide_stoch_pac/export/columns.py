@@ -18,8 +18,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .graph import Graph
-from ..tables.cells import read_text, small, spelling
-from ..tables.encoding import NumericRule, Scaler, TableEncoder, canonical_cells
+from ..tables.cells import format_number, lower_case, read_text
+from ..tables.encoding import NumericRule, TableEncoder, canonical_cells
+from ..tables.scaling import Scaler
 from ..tables.schema import Column, Schema, as_typed
 
 # %% ../../nbs/4_library/export/columns.ipynb #f6374b1d
@@ -118,12 +119,12 @@ def _capitals() -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for letter in map(chr, range(0x1F000)):
         if letter.lower() != letter:
-            found.setdefault(small(letter), []).append(letter)
+            found.setdefault(lower_case(letter), []).append(letter)
     return found
 
 
 def _letter(letter: str, any_case: bool) -> str:
-    cases = [letter, small(letter), *_capitals().get(small(letter), ())] if any_case else [letter]
+    cases = [letter, lower_case(letter), *_capitals().get(lower_case(letter), ())] if any_case else [letter]
     composed = [each for each in cases if unicodedata.is_normalized("NFC", each)]
     return _either([letter, *composed, *(unicodedata.normalize("NFD", each) for each in composed)])
 
@@ -182,7 +183,7 @@ class TextColumn:
         numbers, words = canonical_cells(column.astype("category").to_frame(), dtype=np.float64)
         cells = np.empty(len(column), object)
         for row, (given, number, word) in enumerate(zip(column, numbers[:, 0].tolist(), words, strict=True)):
-            text = word.removeprefix("0:").removesuffix("\n") if math.isnan(number) else spelling(number)
+            text = word.removeprefix("0:").removesuffix("\n") if math.isnan(number) else format_number(number)
             cells[row] = given if isinstance(given, str) else text
         return cells
 

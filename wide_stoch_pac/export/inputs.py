@@ -24,7 +24,7 @@ from .columns import NumberColumn, TextColumn, columns_of, typical_rows
 from .graph import Graph
 from ..features.maps import identity
 from ..pictures.collection import Pictures
-from ..tables.encoding import Scaler
+from ..tables.scaling import Scaler
 
 # %% ../../nbs/4_library/export/inputs.ipynb #b4a43455
 Feed = dict[str, NDArray[Any]]

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .summary import printable
-from ..training.curves import Curve
+from ..training.cross_fitting import Curve
 from ..training.trainer import Epoch
 
 # %% ../../nbs/4_library/report/charts.ipynb #fc725e71

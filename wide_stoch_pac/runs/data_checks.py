@@ -18,7 +18,7 @@ from ..bounds.statements import BaseCertificate
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..certification.splitting import hash_for_split
-from ..data.hashing import Identity
+from ..data.hashing import RowHashes
 from ..data.inputs import Examples, encode_labels, take
 from ..data.known_sets import recognise, recognise_table
 from ..network.modules.net import ModuleNet
@@ -27,7 +27,7 @@ from ..saved.contents import evidence_of
 from ..saved.facts import DataFacts
 
 # %% ../../nbs/4_library/runs/data_checks.ipynb #c456a7ae
-def _check_tuning(run: Run, canonical: Examples, identity: Identity) -> Iterator[Check]:
+def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterator[Check]:
     k, short = run.certificate.prior_candidates, "K is too small to allow for the tries that went into tuning"
     known_as = recognise(canonical, identity.rounded)
     if known_as and k < TUNED_CANDIDATES:
@@ -45,7 +45,7 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check]:
         if len(x) != stated.rows:
             raise ValueError(f"it has {len(x):,} rows, and the run's had {stated.rows:,}")
         canonical = run.preprocessor.conform(x)
-        identity, labels = Identity.of(canonical), encode_labels(y, len(x), run.classes)[0]
+        identity, labels = RowHashes.of(canonical), encode_labels(y, len(x), run.classes)[0]
         found = DataFacts.of(identity, labels, run.classes)
         if found.fingerprint != stated.fingerprint or stated.exact_fingerprint not in (None, found.exact_fingerprint):
             raise ValueError("its values, its labels or their order differ from the run's")

@@ -19,10 +19,11 @@ from ..bounds.charges import total
 from ..bounds.statements import mismatched_keys
 from ..certification.arguments import argument_of
 from ..features.maps import FeatureMap
+from ..network.activations import as_activation
 from ..network.model import Model, ModulePlan
-from ..network.modules.restoring import OtherModuleError
-from ..network.modules.wiring import own_copy
-from ..network.moments import Activation, as_activation
+from ..network.modules.conversion import OtherModuleError
+from ..network.modules.wiring import copy_module
+from ..network.moments import Activation
 from ..network.restoring import restore, restore_module
 from .run import Run
 from ..saved.record import Record, certificate_keys
@@ -53,7 +54,7 @@ def _model(path: object, plan: ModulePlan | None, own: nn.Module | None, runnabl
         raise ValueError(f"{path} is one of the paper's networks; model= is only for runs that use your own")
     if plan is None or (plan.name == "custom" and own is None and not runnable):
         return None
-    return _own_or_named(path, "model", plan.name, None if own is None else own_copy(own))
+    return _own_or_named(path, "model", plan.name, None if own is None else copy_module(own))
 
 # %% ../../nbs/4_library/runs/loading.ipynb #4f8811c0
 def _network(

@@ -19,20 +19,21 @@ from torch import Tensor, nn
 
 from ..base.checks import check_count
 from ..base.names import check_name
-from ..base.runtime import full_precision, own_settings, torch_stream
+from ..base.precision import full_precision
+from ..base.runtime import own_settings, torch_stream
 from ..bounds.charges import Charge
 from ..bounds.statements import Label, round_up
 from ..certification.samplers import block_rows, check_sample, sample_tally
 from ..data.inputs import encode_labels
 from ..export.options import export_onnx
 from ..network.model import Model
-from ..network.modules.body import widened
+from ..network.modules.body import float64_copy
 from ..pictures.folders import PathName, find_pictures
 from ..report.page import render_report, write_report
 from ..report.summary import summarise
 from ..saved.contents import RunContents
 from ..saved.storage import save
-from ..training.curves import Curve
+from ..training.cross_fitting import Curve
 
 if TYPE_CHECKING:  # the onnx libraries are an extra, and the others are slow to import
     import pandas as pd
@@ -43,7 +44,7 @@ if TYPE_CHECKING:  # the onnx libraries are an extra, and the others are slow to
 # %% ../../nbs/4_library/runs/run.ipynb #02013c9b
 def scores_of(network: nn.Module, rows: Tensor) -> Tensor:
     """A fixed network's scores, in float64 as they were counted, so that a row's companions cannot tip its label."""
-    exact = widened(network, rows.device)
+    exact = float64_copy(network, rows.device)
     with full_precision():
         return torch.cat([exact(block.double()) for block in rows.split(512)])
 

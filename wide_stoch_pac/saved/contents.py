@@ -62,9 +62,9 @@ class _DetailsField:
 def _warn_of_drift(preprocessor: Preprocessor, canonical: Examples) -> None:
     """Warn if a table in canonical form is unlike the one that the run was trained on."""
     if preprocessor.encoder is not None and is_frame(canonical):
-        from wide_stoch_pac.tables.drift import drift
+        from wide_stoch_pac.tables.drift import describe_drift
 
-        if message := drift(preprocessor.encoder, canonical):
+        if message := describe_drift(preprocessor.encoder, canonical):
             warn(message)
 
 # %% ../../nbs/4_library/saved/contents.ipynb #b1a52a2b

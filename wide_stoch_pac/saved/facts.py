@@ -16,7 +16,7 @@ from ..base.names import BUILT_IN, check_name
 from ..bounds.charges import Charge
 from ..bounds.statements import Label, Tally
 from ..certification.measurement import Confusion, HeldOut
-from ..data.hashing import Identity, fingerprint
+from ..data.hashing import RowHashes, fingerprint
 from .codec import FrozenJson, decode, encode
 from .training_log import TrainingLog
 from ..training.calibration import Calibration
@@ -38,7 +38,7 @@ class DataFacts:
     repeated_class: tuple[int, int] | None = None  # (duplicates, rows) of the class in which most rows repeat
 
     @classmethod
-    def of(cls, identity: Identity, labels: Tensor, classes: Sequence[Label]) -> "DataFacts":
+    def of(cls, identity: RowHashes, labels: Tensor, classes: Sequence[Label]) -> "DataFacts":
         counts = zip(identity.class_duplicates(labels).tolist(), labels.bincount().tolist(), strict=True)
         repeated = [(copies, rows) for copies, rows in counts if _too_many(copies, rows)]
         return cls(

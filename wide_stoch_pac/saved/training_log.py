@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..base.checks import check_count, in_range
 from ..base.names import check_name
 from .codec import encode
-from ..training.curves import Curve
+from ..training.cross_fitting import Curve
 
 if TYPE_CHECKING:
     import pandas as pd
