@@ -10,8 +10,7 @@ import tomllib
 from importlib.resources import files
 
 from ..bounds.statements import BaseCertificate
-from ..saved.contents import RunContents
-from ..saved.storage import weight_faults
+from ..saved.storage import RunContents, weight_faults
 
 # %% ../../nbs/4_library/released/records.ipynb #48bb6445
 def guarantee(certificate: BaseCertificate) -> str:
