@@ -12,6 +12,7 @@ import torch
 from wide_stoch_pac import StochasticNet, certify, fit, load, verify
 from wide_stoch_pac.base.names import BUILT_IN
 from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.fitting import tuning
 from wide_stoch_pac.fitting.input_kinds import InputKind
 from wide_stoch_pac.fitting.plan import plan_fit
 from wide_stoch_pac.network.priors import NormalPrior
@@ -107,7 +108,7 @@ def test_a_tuned_map_is_charged_when_a_kind_of_input_chooses_it(register, monkey
         masks = np.random.RandomState(0).rand(12, 8, 8) > 0.5
         return plan_fit(masks, Y[:12], options).candidates[0].settings.prior_candidates
 
-    monkeypatch.setattr("wide_stoch_pac.fitting.plan.recognise", lambda x, hashes: "MNIST")
+    monkeypatch.setattr(tuning, "recognise", lambda x, hashes: "MNIST")
     register("input", "masks", Masks())
     assert charged() == charged(features="scattering") > charged(features="centre")
 

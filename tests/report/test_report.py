@@ -19,8 +19,9 @@ from scipy.stats import beta
 from wide_stoch_pac import fit, load
 from wide_stoch_pac.bounds.statements import Tally, round_up
 from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.report.assumptions import assumptions
 from wide_stoch_pac.report.page import render_report
-from wide_stoch_pac.report.summary import assumptions, caveats
+from wide_stoch_pac.report.summary import caveats
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 SMALL = {"width": 12, "epochs": 3}

@@ -13,35 +13,28 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from ..base.names import check_name
 from ..bounds.charges import Charge
-from ..bounds.chosen_inequality import apply_inequality, check_inequality
+from ..bounds.chosen_inequality import apply_inequality
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
 from ..certification.arguments import ARGUMENTS
-from ..certification.measurement import DrawProgress, Measurement, MeasurementOptions
 from ..data.inputs import Examples, is_frame
 from ..data.preprocessing import Preprocessor
+from ..fitting.certifier import Certifier, Progress
 from ..fitting.checkpoints import AnyTrainer, RunTrainer
 from ..fitting.defaults import fill_defaults, takes_raw_scores, training_defaults
 from ..fitting.input_kinds import Data, InputKind, read_examples
+from ..fitting.models import OwnModule
 from ..fitting.picture_input import PICTURE_OPTIONS, PICTURES
 from ..fitting.pipeline import Monitor, run_plan
-from wide_stoch_pac.fitting.plan import (
-    Plan,
-    choose_prior,
-    choose_trainer,
-    identify_data,
-    plan_candidate,
-    plan_fit,
-    ranks_on_sample,
-)
-from ..fitting.posterior import Candidate, Certifier, Progress
-from ..fitting.prior import BuiltPrior, ModuleBuilder, OwnModule
+from ..fitting.plan import Plan, choose_prior, choose_trainer, plan_candidate, plan_fit, ranks_on_sample
+from ..fitting.posterior import Candidate
+from ..fitting.prior import BuiltPrior, ModuleBuilder
+from ..fitting.refusals import check_options
 from ..fitting.search import train_best
 from ..fitting.settings import Settings
 from ..fitting.table_input import ARRAYS, TABLES
-from ..fitting.unused_options import check_options
+from ..fitting.tuning import identify_data
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..network.priors import NORMAL
@@ -212,22 +205,6 @@ def finish(
     return Certifier(argument, classes, data, charges, tuple(trusted), options).certify(chosen, progress)
 
 
-def measure(
-    net: Model,
-    x: Tensor,
-    labels: Tensor,
-    classes: Sequence[Label],
-    terms: MeasurementOptions,
-    *,
-    weights: Tensor | None = None,
-    progress: DrawProgress = None,
-) -> Measurement:
-    """Certify `net` on (x, labels), which its prior never saw. The classes' `weights` only choose among draws."""
-    check_inequality(terms.inequality, terms.predictor)
-    check_name("predictor", terms.predictor, ARGUMENTS)
-    return ARGUMENTS[terms.predictor].measure(net, x, labels, classes, terms, weights, progress)
-
-# %% ../../nbs/4_library/released/fitting.ipynb #7f5552ac
 class Watch(Monitor):
     """Who follows a fit. The fields are `fit`'s arguments of the same names."""
 

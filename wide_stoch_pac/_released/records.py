@@ -10,7 +10,8 @@ import tomllib
 from importlib.resources import files
 
 from ..bounds.statements import BaseCertificate
-from ..saved.storage import RunContents, weight_faults
+from ..saved.contents import RunContents
+from ..saved.storage import weight_faults
 
 # %% ../../nbs/4_library/released/records.ipynb #48bb6445
 def guarantee(certificate: BaseCertificate) -> str:

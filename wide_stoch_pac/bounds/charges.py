@@ -86,7 +86,7 @@ def tuning_on_pictures(data: str, features: Collection[str], from_family: bool) 
         return max(FAMILY_CHARGE, tuning_charge(name for name in features if name in _FIRST_MAPS))
     return tuning_charge(features)
 
-
+# %% ../../nbs/4_library/bounds/charges.ipynb #717b87ed
 def tuning_on_tables(table_prior: bool) -> int:
     """What our tuning costs on one of the tables that it used, if the prior for tables may be used or not."""
     return TUNED_ON_TABLES if table_prior else 1

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..base.names import check_name
 from ..bounds import gap
 from ..bounds.certificate import Certificate
+from ..bounds.chosen_inequality import check_inequality
 from ..bounds.fixed_certificate import FixedCertificate
 from ..bounds.statements import BaseCertificate, Label
 from . import one_network, randomised
@@ -78,7 +79,7 @@ ARGUMENTS: dict[str, Argument[Any]] = {
     ),
 }
 
-
+# %% ../../nbs/4_library/certification/arguments.ipynb #10d9d2be
 def argument_of(certificate: BaseCertificate) -> Argument[BaseCertificate]:
     """The argument that the certificate rests on."""
     return ARGUMENTS[certificate.predictor]
@@ -90,3 +91,19 @@ def read_certificate(record: Mapping[str, Any]) -> BaseCertificate:
     check_name("predictor", predictor, ARGUMENTS)
     kind: type[BaseCertificate] = ARGUMENTS[predictor].certificate
     return kind.from_json(record)
+
+
+def measure(
+    net: Model,
+    x: Tensor,
+    labels: Tensor,
+    classes: Sequence[Label],
+    terms: MeasurementOptions,
+    *,
+    weights: Tensor | None = None,
+    progress: DrawProgress = None,
+) -> Measurement:
+    """Certify `net` on (x, labels), which its prior never saw. The classes' `weights` only choose among draws."""
+    check_inequality(terms.inequality, terms.predictor)
+    check_name("predictor", terms.predictor, ARGUMENTS)
+    return ARGUMENTS[terms.predictor].measure(net, x, labels, classes, terms, weights, progress)

@@ -86,7 +86,7 @@ def evaluate_network(network: nn.Module, x: Tensor, labels: Tensor) -> Evaluatio
             predicted.append(scores.argmax(1))
     return Evaluation(labels.cpu(), torch.cat(predicted).cpu(), torch.cat(clearance).cpu(), scores.shape[1])
 
-
+# %% ../../nbs/4_library/certification/counting.ipynb #9769bd12
 def tally_agrees(verdicts: Evaluation, stated: Tally) -> bool:
     """Is `stated` the tally of these rows, class by class, up to rows that lie at the very edge of the margin?"""
     least, most = verdicts.tally(15 / 16), verdicts.tally(17 / 16)

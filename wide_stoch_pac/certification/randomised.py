@@ -47,7 +47,7 @@ def _held_out(net: Model, x: Tensor, labels: Tensor, certificate: Certificate, s
     errors = round(loss * m)
     return HeldOut(errors, held_out_bound(errors, certificate))
 
-
+# %% ../../nbs/4_library/certification/randomised.ipynb #57b1b475
 def measure_randomised(
     net: Model,
     x: Tensor,

@@ -72,7 +72,7 @@ def _score(found: FixedCertificate, rows: Sequence[int], weights: Sequence[float
     level = found.class_log_level
     return sum(w * m * limit(k, m, level) for w, k, m in zip(weights, wrong, rows, strict=True)), overall
 
-
+# %% ../../nbs/4_library/certification/single_draw.ipynb #203b520f
 def _screen(
     body: nn.Sequential,
     drawn: Mapping[int, nn.Sequential],

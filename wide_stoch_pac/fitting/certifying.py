@@ -28,10 +28,11 @@ from wide_stoch_pac.certification.leakage import (
 from ..certification.samplers import exact_kl
 from ..data.inputs import Examples
 from ..features.maps import FeatureMap
+from .certifier import Progress
 from .input_kinds import Data, read_examples
+from .models import set_input_shape
 from .plan import Plan, make_plan
-from .posterior import Candidate, Progress
-from .prior import set_input_shape
+from .posterior import Candidate
 from .settings import Settings
 from .table_input import warn_of_row_numbers
 from ..network.model import Model

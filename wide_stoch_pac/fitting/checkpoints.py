@@ -66,7 +66,7 @@ def _restore(trainer: AnyTrainer, file: Path, identity: Tensor) -> None:
     except (SafetensorError, KeyError, RuntimeError):
         raise ValueError(f"the checkpoint {file} is damaged; delete it to repeat that stage") from None
 
-
+# %% ../../nbs/4_library/fitting/checkpoints.ipynb #d3b2d6d1
 def _check_same_job(file: Path, job: dict[str, Any], resume: bool) -> None:
     try:
         earlier = dict(json.loads(file.read_bytes()))

@@ -102,7 +102,7 @@ def prior_of(settings: Settings) -> Prior | LearntPrior:
         prior = replace(prior, **{name: np.asarray(value).tolist()})
     return prior
 
-
+# %% ../../nbs/4_library/fitting/defaults.ipynb #8235305d
 def prior_for(settings: Settings, x: Examples) -> Prior | LearntPrior:
     """The prior that the settings describe for these examples."""
     prior = prior_of(settings)

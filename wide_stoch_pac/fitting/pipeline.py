@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..base.runtime import own_settings
+from .certifier import Progress
 from .checkpoints import AnyTrainer, Checkpoints
 from .plan import Plan, plan_fit
-from .posterior import Progress, warn_of_neglected_classes
+from .posterior import warn_of_neglected_classes
 from .search import train_best
 from .settings import Settings
 from ..runs.run import Run

@@ -11,75 +11,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from ..base.checks import warn
-from ..base.names import name_of
 from ..base.runtime import own_settings, pick_device
-from ..bounds.charges import Charge, list_charges, total, tuning_on_pictures, tuning_on_tables
-from ..bounds.statements import Label
+from ..bounds.charges import Charge, list_charges, total
 from ..certification.arguments import ARGUMENTS
-from ..data.hashing import RowHashes
 from ..data.inputs import Examples
-from ..data.known_sets import is_table, recognise, recognise_table
 from ..data.preprocessing import is_built_in
-from ..features.scattering import Scattering
+from .certifier import Certifier
 from .defaults import fill_defaults, prior_for, takes_raw_scores, training_defaults, with_preset
 from .input_kinds import Data, read_examples
-from .posterior import Certifier, PosteriorTrainer
-from wide_stoch_pac.fitting.prior import (
-    DescentBuilder,
-    ModelBuilder,
-    ModuleBuilder,
-    OwnModule,
-    PriorBuilder,
-    ShapedOutputLayer,
-    ShapedWideNetwork,
-    TableBuilder,
-    WideNetwork,
-)
+from .models import ModelBuilder, OwnModule, ShapedOutputLayer, ShapedWideNetwork, WideNetwork
+from .posterior import PosteriorTrainer
+from .prior import DescentBuilder, ModuleBuilder, PriorBuilder, TableBuilder
+from .refusals import check_model_options, check_options, objective_of
 from .settings import Settings
-from .unused_options import check_model_options, check_options, objective_of, warn_of_unused
+from .tuning import charge_for_tuning, identify_data
+from .unused_options import warn_of_unused
 from ..network.provenance import Provenance
-from ..saved.facts import Assumption, DataFacts
 from ..training.calibration import class_weights
 from ..training.learnt_prior import LearntPrior
 from ..training.shaped_trainer import ShapedTrainer
 from ..training.table_prior import TablePrior
 from ..training.trainer import Trainer
-
-# %% ../../nbs/4_library/fitting/plan.ipynb #0e95e138
-def identify_data(canonical: Examples, labels: Tensor, classes: Sequence[Label]) -> tuple[DataFacts, str | None]:
-    """What a record says of the data, and the name of the set that we tuned on, if it is one."""
-    hashes = RowHashes.of(canonical)
-    summary = DataFacts.of(hashes, labels, classes)
-    if summary.repetition:
-        warn(summary.repetition)
-    return summary, recognise(canonical, hashes.rounded) or recognise_table(canonical, hashes.rounded)
-
-
-def _family_name(features: object) -> str:
-    name = name_of("features", features)
-    return "scattering" if name == "custom" and isinstance(features, Scattering) else name
-
-
-def charge_for_tuning(
-    settings: Settings, known_as: str | None, table_prior: bool = False
-) -> tuple[Charge | None, tuple[Assumption, ...]]:
-    """The charge for our tuning on this data, or else the note that the user waived it."""
-    if known_as is None:
-        return None, ()
-    maps = [settings.features, *(settings.search or {}).get("features", ())]
-    ours = [_family_name(each) for each in maps if each is not None and is_built_in(each)]
-    from_family = settings.posterior == "shaped" or settings.preset == "tightest" or settings.backbone is not None
-    factor = tuning_on_tables(table_prior) if is_table(known_as) else tuning_on_pictures(known_as, ours, from_family)
-    charge = Charge(f"our tuning on {known_as}", factor, tuning=True)
-    if charge.factor == 1:
-        return None, ()
-    if settings.charge_tuning:
-        return charge, ()
-    waiver = f"It is taken on trust that K needs no further factor for {charge.reason}, as charge_tuning=False says."
-    return None, (Assumption("tuning", waiver),)
 
 # %% ../../nbs/4_library/fitting/plan.ipynb #0f37c64e
 @dataclass(frozen=True, eq=False)
@@ -188,7 +140,7 @@ def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None
     job = settings.to_json() | {"device": first.prior.device.type, "data": first.certifier.data.exact_fingerprint}
     return Plan(data, candidates, job, ranks_on_sample(candidates))
 
-
+# %% ../../nbs/4_library/fitting/plan.ipynb #3449f53f
 @own_settings()
 def plan_fit(x: object, y: object, options: Mapping[str, Any], **origin: Any) -> Plan:
     """The plan of `fit(x, y, **options)`. A caller that has read or transformed x passes `Data`'s last fields."""

@@ -19,7 +19,7 @@ from .checkpoints import RunTrainer
 from .plan import CandidatePlan, Plan
 from .posterior import Candidate
 from .settings import Settings
-from ..saved.facts import Trial
+from ..saved.training_log import Trial
 from ..training.trainer import DivergenceError
 
 # %% ../../nbs/4_library/fitting/search.ipynb #75d05529

@@ -21,7 +21,8 @@ import jinja2
 from ..base.files import check_writable, write_file
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
-from .summary import assumptions, caveats, positive_class, printable, summary_lines
+from .assumptions import assumptions
+from .summary import caveats, positive_class, printable, summary_lines
 from ..saved.record import Record
 from ..training.trainer import Epoch
 
@@ -165,11 +166,11 @@ def _command_values(folder: _Path, data: _Path, flags: Sequence[str]) -> dict[st
 def _charts(record: Record, history: Sequence[Epoch]) -> list[tuple[str, str]]:
     if not (history or record.facts.journal.prior):
         return []
-    from wide_stoch_pac.report.plots import training_charts
+    from wide_stoch_pac.report.charts import training_charts
 
     return list(training_charts(record.facts.journal.prior, history))
 
-
+# %% ../../nbs/4_library/report/page.ipynb #391243f4
 def render_report(
     record: Record,
     history: Sequence[Epoch] = (),

@@ -100,7 +100,7 @@ def open_run(
     split = tensors["split.prior_rows"].numpy() if "split.prior_rows" in tensors else None
     return Run(net, record.certificate, record.classes, steps, history, record.facts, split, drawn), stated
 
-
+# %% ../../nbs/4_library/runs/loading.ipynb #7146083c
 def read_run(
     path: str | os.PathLike[str],
     *,

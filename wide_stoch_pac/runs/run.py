@@ -31,7 +31,8 @@ from ..network.modules.body import float64_copy
 from ..pictures.folders import PathName, find_pictures
 from ..report.page import render_report, write_report
 from ..report.summary import summarise
-from ..saved.storage import RunContents, save
+from ..saved.contents import RunContents
+from ..saved.storage import save
 from ..training.cross_fitting import Curve
 
 if TYPE_CHECKING:  # the onnx libraries are an extra, and the others are slow to import
@@ -47,7 +48,7 @@ def scores_of(network: nn.Module, rows: Tensor) -> Tensor:
     with full_precision():
         return torch.cat([exact(block.double()) for block in rows.split(512)])
 
-
+# %% ../../nbs/4_library/runs/run.ipynb #1e6408b3
 def _vote(net: Model, rows: Tensor, votes: int, generator: torch.Generator) -> Tensor:
     """The commonest of `votes` drawn labels for each row."""
     counts = torch.zeros(len(rows), net.sizes[-1], dtype=torch.int64, device=rows.device)
@@ -65,7 +66,7 @@ def _class_indices(run: RunContents, rows: Tensor, votes: int, seed: int | None)
     with full_precision():
         return torch.cat([_vote(run.net, block, votes, generator) for block in rows.split(block_rows(run.net))])
 
-
+# %% ../../nbs/4_library/runs/run.ipynb #841fdd0d
 def _fixed_network(run: RunContents, purpose: str) -> nn.Sequential:
     if run.drawn is None:
         raise ValueError(

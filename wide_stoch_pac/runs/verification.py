@@ -7,215 +7,25 @@ __all__ = ['Verification', 'verify']
 
 # %% ../../nbs/4_library/runs/verification.ipynb #dd6a377b
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
-from ..base.names import BUILT_IN, name_of, resolve
 from ..base.runtime import own_settings, pick_device
-from ..bounds.charges import TUNED_CANDIDATES, count_priors, spell_count, total
-from ..bounds.family import TUNED_ON_TABLES
-from ..bounds.statements import BaseCertificate, mismatched_keys, round_up
+from ..bounds.charges import spell_count
+from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
-from ..certification.splitting import hash_for_split, seeded_split
-from ..data.hashing import RowHashes
-from ..data.inputs import Examples, encode_labels, take
-from ..data.known_sets import recognise, recognise_table
-from ..data.preprocessing import Preprocessor
 from ..features.maps import FeatureMap
-from ..network.modules.net import ModuleNet
-from ..network.priors import Prior
-from ..network.provenance import Recipe
-from ..network.restoring import prior_agrees
-from ..report.summary import printable, unchecked_assumptions
+from ..report.assumptions import unchecked_assumptions
+from ..report.summary import printable
+from .data_checks import check_data, measure_again
+from .file_checks import check_files
 from .loading import OwnActivation, open_run
 from .run import Run
-from ..saved.facts import DataFacts
-from ..saved.record import Record, certificate_keys
-from ..saved.storage import evidence_of, weight_faults
-from ..training.learnt_prior import LearntPrior
-
-# %% ../../nbs/4_library/runs/verification.ipynb #087ca8db
-def _check_arithmetic(run: Run, stated: Mapping[str, Any]) -> Check:
-    wrong, detail = mismatched_keys(stated, certificate_keys(run.certificate)), f"the bound is {stated['bound']:.6f}"
-    if run.certificate.custom_inequality and not wrong:
-        return Check("arithmetic", None, f"{detail} as stated, which only the user's own inequality can confirm")
-    detail += f" as stated, and {run.certificate.bound:.6f} when worked out again from the run's figures"
-    return Check("arithmetic", not wrong, detail + (f"; misstated: {', '.join(wrong)}" if wrong else ""))
-
-
-def _check_weights(run: Run) -> Check:
-    name, detail = argument_of(run.certificate).wording(run.certificate).weights_check
-    faults = "; ".join(weight_faults(run))
-    return Check(name, not faults, faults or detail)
-
-# %% ../../nbs/4_library/runs/verification.ipynb #82c1c3c1
-def _recipe_name(option: str) -> str:
-    """The name in the recipe of the prior that this option asks for."""
-    if option not in BUILT_IN["prior"]:
-        return option
-    prior = resolve("prior", option)
-    return "learnt" if isinstance(prior, LearntPrior) else Recipe.of(cast(Prior, prior), 0).name
-
-
-def _stated_twice(record: Record) -> dict[str, object]:
-    """The options that can also be read off the certificate, the network or the preprocessing."""
-    network, features = record.architecture, name_of("features", record.preprocessor.features)
-    stated: dict[str, object] = {"sampler": record.facts.sampler, "features": features, **record.certificate.options}
-    if "width" in record.facts.settings:  # a run from fit, not from certify
-        recipe = record.recipe.to_json()
-        stated |= {name: recipe[name] for name in ("seed", "ratio", "scale") if name in recipe}
-        if network.module is None:
-            stated |= {"bias": network.bias, "activation": network.activation}
-        else:
-            stated |= {"model": network.module.name, "pretrained": bool(record.recipe.pretrained)}
-        stated |= {"posterior": network.posterior, "hidden": network.hidden}
-        if network.hidden != "none" and network.module is None:
-            stated["width"] = list(network.sizes[1:-1])
-    if (option := record.facts.settings.get("prior")) not in (None, "custom"):  # an object could give any recipe
-        made = "normal" if record.recipe.name == "pretrained" else record.recipe.name
-        stated["prior"] = option if _recipe_name(option) == made else made
-    return stated
-
-# %% ../../nbs/4_library/runs/verification.ipynb #432de27d
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
-
-
-def _contradictions(run: Run) -> Iterator[str]:
-    found, settings = run.certificate, run.facts.settings
-    for name, value in _stated_twice(run.record).items():
-        if settings.get(name) is not None and _as_list(settings[name]) != _as_list(value):
-            yield f"{name} is {value} in one place and {settings[name]} in another"
-    if total(run.charges) != found.prior_candidates:
-        yield "the listed factors do not multiply to K, the number of tries that the bound allows for"
-    if found.prior_candidates < count_priors(settings.get("search") or {}):
-        yield "the search tried more priors than the bound allows for (K)"
-    if found.m != run.facts.data.rows - (0 if run.prior_rows is None else len(run.prior_rows)):
-        yield "the number of certified rows (m) is not the number that the prior has not seen"
-    if "width" in settings and run.preprocessor.seed not in (None, settings["seed"]):
-        yield "the feature map's seed is not the run's"
-    yield from argument_of(found).contradictions(evidence_of(run))
-
-
-def _check_record(run: Run) -> Check:
-    found = "; ".join(_contradictions(run))
-    return Check("record", not found, found or "the numbers of rows, draws and tries agree with the settings")
-
-# %% ../../nbs/4_library/runs/verification.ipynb #fa4430e1
-def _check_prior(run: Run) -> Check:
-    same, recipe = prior_agrees(run.net), run.net.provenance.recipe
-    if same is None and recipe.name == "normal":
-        return Check("prior", None, "remaking the module's first weights needs the module, and the same build of torch")
-    if same is None:
-        return Check("prior", None, f"its weights cannot show which rows this {recipe.name} prior saw")
-    built = f"those that the {recipe.name} prior gives from seed {recipe.seed}, with no data"
-    return Check("prior", same, f"the starting weights {'are' if same else 'are not'} {built}")
-
-
-def _check_split(run: Run) -> Check:
-    recipe, steps, rows = run.net.provenance.recipe, run.preprocessor, run.facts.data.rows
-    if run.prior_rows is None:
-        blank = Preprocessor.fixed(steps.conform(torch.zeros(1, *steps.shape)), "none")
-        unfitted = recipe.fraction is None and steps.scaler is None and steps.encoder == blank.encoder
-        fitted = "and nothing was fitted before training" if unfitted else "yet something was fitted before training"
-        return Check("split", unfitted, f"no rows were set aside to learn the prior, {fitted}")
-    if recipe.fraction is None or recipe.seed != run.facts.settings["seed"]:
-        return Check("split", False, "rows were set aside to learn the prior, but its share or seed is not this run's")
-    counted = rows == run.certificate.m + len(run.prior_rows)
-    same = counted and np.array_equal(
-        seeded_split(rows, recipe.fraction, run.facts.settings["seed"], recipe.data_hash)[0], run.prior_rows
-    )
-    set_aside = f"the {len(run.prior_rows):,} rows set aside to learn the prior"
-    return Check("split", same, f"{set_aside} {'are' if same else 'are not'} those that the seed picks")
-
-# %% ../../nbs/4_library/runs/verification.ipynb #58479492
-def _or_failed(name: str, check: Callable[[Run], Check], run: Run) -> Check:
-    try:
-        return check(run)
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
-        return Check(name, False, f"the record makes no sense here ({error})")
-
-
-def check_files(run: Run, stated: Mapping[str, Any]) -> list[Check]:
-    """The checks that need no data. `stated` is certificate.json as it stands."""
-    return [
-        _check_arithmetic(run, stated),
-        _check_weights(run),
-        _or_failed("record", _check_record, run),
-        _or_failed("prior", _check_prior, run),
-        _or_failed("split", _check_split, run),
-    ]
-
-# %% ../../nbs/4_library/runs/verification.ipynb #c456a7ae
-def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterator[Check]:
-    k, short = run.certificate.prior_candidates, "K is too small to allow for the tries that went into tuning"
-    known_as = recognise(canonical, identity.rounded)
-    if known_as and k < TUNED_CANDIDATES:
-        yield Check("tuning", None, f"{short} the library on {known_as}")
-    if run.drawn is not None and run.prior_rows is not None:
-        table = recognise_table(canonical, identity.rounded)
-        if table and k < TUNED_ON_TABLES:
-            yield Check("tuning", None, f"{short} the library's prior for tables on {table}")
-
-
-def check_data(run: Run, x: Examples, y: object) -> Iterator[Check]:
-    """Is this the data that the run was made from?"""
-    stated = run.facts.data
-    try:
-        if len(x) != stated.rows:
-            raise ValueError(f"it has {len(x):,} rows, and the run's had {stated.rows:,}")
-        canonical = run.preprocessor.conform(x)
-        identity, labels = RowHashes.of(canonical), encode_labels(y, len(x), run.classes)[0]
-        found = DataFacts.of(identity, labels, run.classes)
-        if found.fingerprint != stated.fingerprint or stated.exact_fingerprint not in (None, found.exact_fingerprint):
-            raise ValueError("its values, its labels or their order differ from the run's")
-        if abs(found.majority_error - stated.majority_error) > 1e-9 or found.duplicates > stated.duplicates:
-            raise ValueError("its commonest class or its duplicates are not as the run states")
-    except ValueError as error:
-        yield Check("data", False, f"this is other data: {error}")
-        return
-    if found.repetition and not stated.repetition:
-        yield Check("repeated rows", None, found.repetition)
-    digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"
-    yield Check("data", True, f"the fingerprint of all {len(x):,} rows matches{digits}")
-    transformed = any(item.topic == "preprocessor" for item in run.facts.trusted)  # the hash was of the raw rows
-    if (data_hash := run.net.provenance.recipe.data_hash) is not None and not transformed:
-        same = data_hash == hash_for_split(canonical, labels)
-        yield Check("split's hash", same, f"the rows {'were' if same else 'were not'} split by a hash of this data")
-    yield from _check_tuning(run, canonical, identity)
-
-# %% ../../nbs/4_library/runs/verification.ipynb #055984d7
-def _check_preprocessing(run: Run, x: Examples, prior_rows: NDArray[np.int64]) -> Iterator[Check]:
-    steps = run.preprocessor
-    if steps.encoder or steps.scaler or not isinstance(run.net, ModuleNet):
-        theirs = take(x, prior_rows)
-        _, rows = steps.refitted(theirs, run.net.device, steps.has_ramps)
-        stored = run.features(theirs)
-        same = rows.shape == stored.shape and torch.allclose(rows, stored, rtol=1e-3, atol=1e-3)
-        outcome = "the same" if same else "other"
-        yield Check("preprocessing", same, f"fitting it again to the prior's rows alone gives {outcome} features")
-
-
-def measure_again(
-    run: Run, x: Examples, y: object, draws: int | None, progress: Callable[[int, int], None] | None
-) -> tuple[list[Check], BaseCertificate]:
-    """The checks of what the run measured, and the certificate that the verifier's own measurement gives."""
-    checks: list[Check] = []
-    labels = encode_labels(y, len(x), run.classes)[0]
-    if run.prior_rows is not None:
-        checks += _check_preprocessing(run, x, run.prior_rows)
-        certified = np.delete(np.arange(len(x)), run.prior_rows)
-        x, labels = take(x, certified), labels[certified]
-    rows, labels = run.features(x), labels.to(run.net.device)
-    measured, own = argument_of(run.certificate).recheck(evidence_of(run), rows, labels, draws, progress)
-    return checks + measured, own
 
 # %% ../../nbs/4_library/runs/verification.ipynb #df3419a5
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from ..data.inputs import encode_labels
 from ..data.preprocessing import Preprocessor
 from ..network.model import Architecture, ModulePlan
 from ..network.provenance import FORGOTTEN, Recipe, Seen
-from .facts import DataFacts, RunFacts, decode, encode
+from .codec import decode, encode
+from .facts import DataFacts, RunFacts
 
 # %% ../../nbs/4_library/saved/record.ipynb #6145ee41
 NEWEST_FORMAT = 3
@@ -98,7 +99,7 @@ def _oldest_format(record: Record) -> int:
     fits_1 = named_in_1 and network.posterior == "diagonal" and steps.fits_format_1
     return record.certificate.format_version if fits_1 else 2
 
-
+# %% ../../nbs/4_library/saved/record.ipynb #a5adfaea
 def certificate_keys(certificate: BaseCertificate) -> dict[str, Any]:
     """The keys that a certificate gives to certificate.json, but for the format's version."""
     return {name: value for name, value in certificate.to_json().items() if name != "format_version"}
@@ -146,7 +147,7 @@ def _read_seen(saved: Mapping[str, Any] | None, recipe: Recipe, data: DataFacts)
     digests = {name: saved.get(name) for name in ("repeats", "labels")}
     return decode({"widths": saved["widths"], **digests}, Seen, "seen")
 
-
+# %% ../../nbs/4_library/saved/record.ipynb #e87c813f
 def _read(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Record`."""
     certificate = read_certificate(saved)
