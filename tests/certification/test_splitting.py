@@ -9,10 +9,11 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
+from sklearn.tree import DecisionTreeClassifier
 from wide_stoch_pac.certification.blindness import split_rows
 
-from wide_stoch_pac import fit, load, verify
-from wide_stoch_pac.certification.splitting import split_examples
+from wide_stoch_pac import certify, fit, load, verify
+from wide_stoch_pac.certification.splitting import POSITIONAL_SPLITS, split_examples
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 1, "epochs": 0, "draws": 100}
 RNG = np.random.RandomState(0)
@@ -88,7 +89,34 @@ def test_only_a_run_with_the_old_split_is_said_to_depend_on_the_rows_order():
     assert "sorted or grouped" not in " ".join(fit(X, Y, **QUICK).summary().split())
 
 
-def test_the_released_split_warns_and_gives_its_old_rows():
+@pytest.fixture
+def forget_split_rows():
+    yield
+    POSITIONAL_SPLITS.clear()
+
+
+def test_a_feature_that_was_fitted_on_the_released_splits_rows_is_not_certified_on_them(forget_split_rows):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(300, 4)), rng.integers(2, size=300)
+    with pytest.warns(UserWarning, match="same process"):
+        own = split_rows(300, 0.5, 0)[0]
+    memorised = np.c_[x, DecisionTreeClassifier(random_state=0).fit(x[own], y[own]).predict(x)]
+    with pytest.warns(UserWarning, match="called split_rows"):
+        run = fit(memorised, y, prior="learnt", prior_fraction=0.5, predictor="fixed", prior_epochs=20)
+    assert np.array_equal(run.prior_rows, own) and run.certificate.bound > 0.45
+    assert "sorted or grouped" in " ".join(run.summary().split())
+
+
+def test_certifying_an_old_runs_network_again_keeps_the_notice_of_its_split(forget_split_rows):
+    with pytest.warns(UserWarning, match="split_rows"):
+        others = split_rows(60, 0.5, 0)[1]
+        old = fit(X, Y, prior_fraction=0.5, **QUICK)
+    with pytest.warns(UserWarning, match="positions alone"):
+        again = certify(old.net, old.features(X[others]), Y[others], draws=100)
+    assert "sorted or grouped" in " ".join(again.summary().split())
+
+
+def test_the_released_split_warns_and_gives_its_old_rows(forget_split_rows):
     folder = Path(__file__).parents[1] / "format_2/table"
     run, recipe = load(folder), json.loads((folder / "certificate.json").read_bytes())["prior"]
     with pytest.warns(UserWarning, match="split_examples"):

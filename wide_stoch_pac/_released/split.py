@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.checks import warn
-from ..certification.splitting import seeded_split
+from ..certification.splitting import POSITIONAL_SPLITS, seeded_split
 
 # %% ../../nbs/4_library/released/split.ipynb #92cdd572
 def split_rows(rows: int, fraction: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The split of formats 1 and 2, which sees nothing but the number of rows."""
     warn(
         "split_rows picks the same positions in every file of this length, which voids a certificate if the rows are "
-        "sorted, and they are not the rows that fit gives to its prior. Use split_examples(x, y, fraction)."
+        "sorted. Only a fit in this same process gives these rows to its prior. To fit a step on the prior's rows, "
+        "use CertifiedClassifier(preprocessor=...); for a loop of your own, use split_examples."
     )
+    POSITIONAL_SPLITS.add((rows, seed))
     return seeded_split(rows, fraction, seed, None)

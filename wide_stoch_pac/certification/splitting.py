@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.checks import warn
 from ..base.runtime import frozen_stream
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..data.form import Form, channels_first
@@ -90,9 +91,26 @@ def hash_for_split(x: Examples, labels: Tensor) -> str:
 
 # %% ../../nbs/2_beyond/08_splitting.ipynb #8e82ff4c
 def split_examples(x: Any, y: Any, fraction: float, seed: int = 0) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The rows for a prior that you learn yourself, which are `fraction` of them, and the rows to certify."""
+    """The rows for a prior that you learn yourself, which are `fraction` of them, and the rows to certify.
+
+    They are for `freeze_prior` and `certify`. `fit` makes a split of its own, so train nothing on them ahead of it.
+    """
     if not 0 < fraction < 1:
         raise ValueError(f"fraction must lie strictly between 0 and 1, not {fraction}")
     examples, y = as_examples(x, y, exact=True)
     canonical = Form.of(examples)(examples) if isinstance(examples, Tensor) else examples
     return seeded_split(len(examples), fraction, seed, hash_for_split(canonical, encode_labels(y, len(examples))[0]))
+
+# %% ../../nbs/2_beyond/08_splitting.ipynb #7d6a1001
+POSITIONAL_SPLITS: set[tuple[int, int]] = set()  # each number of rows and seed that `split_rows` has split
+
+
+def hash_in_force(data_hash: str, rows: int, seed: int) -> str | None:
+    """The hash that seeds the split, or None if `split_rows` has already chosen the prior's rows."""
+    if (rows, seed) not in POSITIONAL_SPLITS:
+        return data_hash
+    warn(
+        "This program called split_rows, so the prior is given the rows that it chose, by their positions alone. "
+        "If the rows are sorted or grouped, the certificate is void: shuffle them first, or do without split_rows."
+    )
+    return None

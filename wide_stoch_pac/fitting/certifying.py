@@ -37,6 +37,7 @@ from .settings import Settings
 from .table_input import warn_of_row_numbers
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
+from ..report.assumptions import about_the_split
 from ..runs.run import Run
 from ..saved.facts import Assumption
 from ..training.calibration import class_weights
@@ -65,7 +66,9 @@ def _plan(net: Model, x: object, y: object, options: dict[str, Any]) -> Plan:
     if module is not None and options["features"] is None:
         options["features"] = "none"
     options |= {"posterior": net.architecture().posterior, "prior": "normal", "epochs": 0}
-    data = replace(data, assumptions=tuple(warn_of_row_numbers(examples, data.labels)))
+    for assumption in (split := tuple(about_the_split(net.provenance.recipe))):
+        warn(assumption.statement)
+    data = replace(data, assumptions=(*warn_of_row_numbers(examples, data.labels), *split))
     return make_plan(options, data, trained=net.provenance)
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #fb5ba313

@@ -25,7 +25,7 @@ from ..base.checks import check_count
 from ..base.names import check_name
 from ..bounds.inequalities import MIN_EXAMPLES, Inequality
 from ..bounds.statements import Label
-from ..certification.splitting import hash_for_split, seeded_split
+from ..certification.splitting import hash_for_split, hash_in_force, seeded_split
 from ..data.hashing import row_hashes
 from ..data.independence import check_row_by_row, rows_to_probe
 from ..data.known_sets import recognise, recognise_table
@@ -66,7 +66,7 @@ def _prior_rows(settings: Settings, rows: int, data_hash: str) -> NDArray[np.int
         fractions.add(prior.share(rows))
     if len(fractions) > 1:
         raise ValueError("with a preprocessor, all the priors searched must take the same rows; set prior_fraction")
-    return seeded_split(rows, fractions.pop(), settings.seed, data_hash)[0]
+    return seeded_split(rows, fractions.pop(), settings.seed, hash_in_force(data_hash, rows, settings.seed))[0]
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #bed02dc7
 def _transform(step: Any, x: Any) -> Any:

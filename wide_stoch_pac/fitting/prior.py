@@ -18,7 +18,7 @@ from torch import Tensor
 from ..base.runtime import torch_stream
 from ..bounds.statements import Label
 from ..certification.leakage import labels_digest, record_held_out_rows, record_seen_rows
-from ..certification.splitting import hash_for_split, seeded_split
+from ..certification.splitting import hash_for_split, hash_in_force, seeded_split
 from ..data.preprocessing import Preprocessor, is_built_in
 from ..features.maps import distort
 from .checkpoints import AnyTrainer, RunTrainer
@@ -102,10 +102,11 @@ class SplitBuilder(PriorBuilder[LearntPrior]):
         rows, seed = len(data.labels), self.settings.seed
         data_hash = data.split_hash or hash_for_split(data.canonical(not is_built_in(self.features)), data.labels)
         fraction, on_device = self.law.share(rows), replace(data, labels=data.labels.to(self.device))
-        own, others = seeded_split(rows, fraction, seed, data_hash)
+        in_force = hash_in_force(data_hash, rows, seed)
+        own, others = seeded_split(rows, fraction, seed, in_force)
         learnt = self.learn(on_device.take(own), run_trainer)
         net, steps, certified = learnt.net, learnt.preprocessor, on_device.take(others)
-        recipe = replace(net.provenance.recipe.learnt(), fraction=fraction, seed=seed, data_hash=data_hash)
+        recipe = replace(net.provenance.recipe.learnt(), fraction=fraction, seed=seed, data_hash=in_force)
         seen = replace(net.provenance.seen, labels=labels_digest(data.labels))
         net.provenance = replace(net.provenance, recipe=recipe, seen=seen)
         x, labels = steps(certified.examples, self.device), certified.labels

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from ..base.names import name_of
 from ..certification.arguments import argument_of
 from ..data.preprocessing import Preprocessor
+from ..network.provenance import Recipe
 from ..saved.facts import Assumption
 from ..saved.record import Record
 
@@ -72,16 +73,21 @@ def _about_the_pictures(steps: Preprocessor) -> Iterator[Assumption]:
         )
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #64f5bb17
+def about_the_split(recipe: Recipe) -> Iterator[Assumption]:
+    """What a split that no hash seeded takes on trust."""
+    if recipe.fraction is not None and recipe.data_hash is None:
+        yield Assumption(
+            "row order",
+            "These rows were split by their positions alone, as in earlier releases. If they were sorted or grouped, "
+            "by label or anything else, as pictures in a folder are, the certificate is void: fit the run again.",
+        )
+
+
 def unchecked_assumptions(record: Record) -> Iterator[Assumption]:
     """What this run's certificate rests on beyond what every certificate does."""
     if repetition := record.facts.data.repetition:
         yield Assumption("repeated rows", repetition)
-    if record.recipe.fraction is not None and record.recipe.data_hash is None:
-        yield Assumption(
-            "row order",
-            "An earlier release split these rows by their positions alone. If they were sorted or grouped, by label or "
-            "anything else, as pictures in a folder are, the certificate is void: make the run again.",
-        )
+    yield from about_the_split(record.recipe)
     yield from _about_the_model(record)
     yield from _about_the_options(record)
     yield from _about_the_pictures(record.preprocessor)

@@ -59,7 +59,9 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check]:
     digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"
     yield Check("data", True, f"the fingerprint of all {len(x):,} rows matches{digits}")
     transformed = any(item.topic == "preprocessor" for item in run.facts.trusted)  # the hash was of the raw rows
-    if (data_hash := run.net.provenance.recipe.data_hash) is not None and not transformed:
+    if (data_hash := run.net.provenance.recipe.data_hash) is not None and transformed:
+        yield Check("split's hash", None, "it is of the rows before the preprocessor, which are not at hand")
+    elif data_hash is not None:
         same = data_hash == hash_for_split(canonical, labels)
         yield Check("split's hash", same, f"the rows {'were' if same else 'were not'} split by a hash of this data")
     yield from _check_tuning(run, canonical, identity)

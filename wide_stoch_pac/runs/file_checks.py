@@ -14,7 +14,7 @@ import torch
 
 from ..base.names import BUILT_IN, name_of, resolve
 from ..bounds.charges import count_priors, total
-from ..bounds.statements import mismatched_keys
+from ..bounds.statements import mismatched_keys, round_up
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..certification.splitting import seeded_split
@@ -30,10 +30,11 @@ from ..training.learnt_prior import LearntPrior
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #087ca8db
 def _check_arithmetic(run: Run, stated: Mapping[str, Any]) -> Check:
-    wrong, detail = mismatched_keys(stated, certificate_keys(run.certificate)), f"the bound is {stated['bound']:.6f}"
+    wrong = mismatched_keys(stated, certificate_keys(run.certificate))
+    detail = f"the bound is {stated['bound'] if 'bound' in wrong else round_up(stated['bound'], 6)}"
     if run.certificate.custom_inequality and not wrong:
         return Check("arithmetic", None, f"{detail} as stated, which only the user's own inequality can confirm")
-    detail += f" as stated, and {run.certificate.bound:.6f} when worked out again from the run's figures"
+    detail += f" as stated, and {round_up(run.certificate.bound, 6)} when worked out again from the run's figures"
     return Check("arithmetic", not wrong, detail + (f"; misstated: {', '.join(wrong)}" if wrong else ""))
 
 

@@ -54,7 +54,7 @@ _PROVISOS = {
         "It holds only if the prior and the features never saw the certified rows, which was not checked."
     ),
     ("repeated rows",): "Many rows repeat. If they are copies, or come in groups, the certificate is void.",
-    ("row order",): "An earlier release split the rows. If they were sorted or grouped, the certificate is void.",
+    ("row order",): "The rows were split by position. If they were sorted or grouped, the certificate is void.",
     ("row number",): "A column may give the labels away by the rows' order. If so, the certificate is void.",
 }
 
