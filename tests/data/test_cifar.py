@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wide_stoch_pac.data.cifar import CIFAR_CLASSES
+from wide_stoch_pac.data.array_files import CIFAR_CLASSES
 from wide_stoch_pac.data.datasets import load_dataset
 
 IMAGES = np.random.RandomState(0).randint(256, size=(30, 32, 32, 3)).astype("u1")

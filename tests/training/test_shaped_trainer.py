@@ -13,8 +13,7 @@ from wide_stoch_pac.network.restoring import prior_agrees
 from wide_stoch_pac.network.shaped.net import ShapedNet
 from wide_stoch_pac.network.stochastic import StochasticNet
 from wide_stoch_pac.training.objectives import CrossEntropy, Objective, invkl
-from wide_stoch_pac.training.quasi_newton import value_and_gradient
-from wide_stoch_pac.training.shaped_fit import HeadProblem, Sample, Shape, update_shape
+from wide_stoch_pac.training.shaped_fit import HeadProblem, Sample, Shape, update_shape, value_and_gradient
 from wide_stoch_pac.training.shaped_trainer import ShapedTrainer, shaped_loss
 from wide_stoch_pac.training.trainer import DivergenceError, Trainer
 

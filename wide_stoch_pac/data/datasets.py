@@ -18,8 +18,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .array_files import Data, decompress, parse_idx, read_idx_folder, scaled_pair
-from .cifar import read_cifar, read_cifar_batches
+from wide_stoch_pac.data.array_files import (
+    Data,
+    decompress,
+    parse_idx,
+    read_cifar,
+    read_cifar_batches,
+    read_idx_folder,
+    scaled_pair,
+)
 
 # %% ../../nbs/4_library/data/datasets.ipynb #57ff281c
 def toy_clusters(m: int, seed: int = 0) -> tuple[NDArray[np.float32], NDArray[np.int64]]:

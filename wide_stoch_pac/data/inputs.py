@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .paths import read_path
-from .torch_datasets import read_items
 from ..features.lazy_examples import LazyExamples
 from ..pictures.lists import as_array, pictures_in, same_size, shows_otherwise
 
@@ -29,6 +28,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from wide_stoch_pac.pictures.collection import Pictures
+from collections.abc import Mapping, Sized
+
+from torch.utils import data
+from torch.utils.data import IterableDataset, Subset
 
 # %% ../../nbs/4_library/data/inputs.ipynb #1c79bead
 Examples: TypeAlias = "Tensor | DataFrame | Pictures"
@@ -44,6 +47,55 @@ def take(x: Examples, rows: NDArray[np.int64]) -> Examples:
     if isinstance(x, LazyExamples):
         return x[rows]
     return x[torch.from_numpy(rows)] if isinstance(x, Tensor) else x.iloc[rows]
+
+# %% ../../nbs/4_library/data/inputs.ipynb #9b767aa1
+def _items(dataset: "Dataset[object]") -> Iterator[object]:
+    if isinstance(dataset, IterableDataset):
+        return iter(dataset)
+    return (dataset[i] for i in range(len(cast(Sized, dataset))))
+
+
+def _parts(item: object) -> list[Any]:
+    """An item's example, and its label if it has one."""
+    if not isinstance(item, Mapping):
+        return list(item) if isinstance(item, tuple | list) else [item]
+    labels = [key for key in item if key in ("label", "labels", "target", "y")]
+    if len(labels) > 1 or len(item) != len(labels) + 1:
+        raise ValueError(f"an item has the keys {list(item)}; it needs one example, and a label under 'label'")
+    return [item[key] for key in sorted(item, key=labels.__contains__)]
+
+# %% ../../nbs/4_library/data/inputs.ipynb #c40cf7ef
+def _visited(loader: "DataLoader[object]") -> "Dataset[object]":
+    """The part of its Dataset that a loader goes through."""
+    batches = loader.batch_sampler
+    sampler = batches.sampler if type(batches) is data.BatchSampler else loader.sampler if batches is None else batches
+    if isinstance(sampler, data.SubsetRandomSampler):
+        return Subset(loader.dataset, sorted(sampler.indices))
+    if isinstance(loader.dataset, IterableDataset) or isinstance(sampler, data.SequentialSampler | data.RandomSampler):
+        return loader.dataset
+    if not isinstance(sampler, data.WeightedRandomSampler) and isinstance(sampler, Sized):
+        first, second = (sorted(row for drawn in sampler for row in np.ravel(drawn).tolist()) for _ in range(2))
+        if first == second and len(set(first)) == len(first):
+            return Subset(loader.dataset, first)
+    raise ValueError("this DataLoader's sampler repeats or weights rows; pass its .dataset, or a Subset of that")
+
+# %% ../../nbs/4_library/data/inputs.ipynb #fe7eda1f
+def read_items(source: "Dataset[object] | DataLoader[object]") -> Iterator[list[Any]]:
+    """For each item, a list of its example and, if it has one, its label."""
+    if not isinstance(source, DataLoader):
+        yield from map(_parts, _items(source))
+        return
+    collate = source.collate_fn
+    for item in _items(_visited(source)):
+        if collate in (data.default_collate, data.default_convert):
+            yield _parts(item)
+        elif source.batch_sampler is None:
+            yield _parts(collate(cast(Any, item)))
+        else:
+            batch = _parts(collate([item]))
+            if not all(hasattr(part, "__getitem__") and np.shape(part)[:1] == (1,) for part in batch):
+                raise ValueError("this DataLoader's batches do not have a row for each example; pass a Dataset")
+            yield [part[0] for part in batch]
 
 # %% ../../nbs/4_library/data/inputs.ipynb #a51500cc
 def _unzipped(items: Iterable[list[Any]], pictures: bool, as_stored: bool) -> tuple[list[Any], list[Any] | None]:

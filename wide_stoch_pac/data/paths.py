@@ -9,8 +9,7 @@ __all__ = ['read_folder', 'read_path']
 from pathlib import Path
 from typing import Any
 
-from .array_files import Data, idx_folder, read_idx_folder, read_npz
-from .cifar import holds_cifar_batches, read_cifar
+from .array_files import Data, holds_cifar_batches, idx_folder, read_cifar, read_idx_folder, read_npz
 from ..pictures.decoding import SUFFIXES
 from wide_stoch_pac.pictures.folders import (
     UNREADABLE,

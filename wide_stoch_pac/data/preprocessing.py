@@ -29,9 +29,42 @@ if TYPE_CHECKING:  # the encoder needs pandas, which images and arrays can do wi
     from wide_stoch_pac.tables.scaling import Scaler
     from wide_stoch_pac.tables.schema import Schema
 
-# %% ../../nbs/4_library/data/preprocessing.ipynb #ba72e04e
+# %% ../../nbs/4_library/data/preprocessing.ipynb #f320eff4
+def is_built_in(features: object) -> bool:
+    """Is this feature map the library's, or a variant of one?"""
+    return isinstance(features, str) or getattr(features, "__module__", "").startswith("wide_stoch_pac.")
+
+
+def _pattern_features(steps: "Preprocessor", device: str | torch.device) -> tuple[float, ...]:
+    """Up to 32 of the map's features for a fixed pattern, or none if the map cannot take that."""
+    shape = steps.shape if steps.encoder is None else (steps.encoder.width,)
+    pattern = (torch.arange(1, math.prod(shape) + 1) * 0.618034).frac().view(1, *shape)
+    try:
+        with full_precision():
+            (found,) = apply_features(steps._function_on(device), pattern, device=device)
+    except (ValueError, RuntimeError, IndexError, AssertionError):
+        return ()
+    return tuple(found[:: math.ceil(len(found) / 32)].tolist())
+
+
+def _checked(steps: "Preprocessor", x: Examples, device: str | torch.device) -> "Preprocessor":
+    """The steps, once a map that is given as an object has been probed on the examples x."""
+    if isinstance(steps.features, str):
+        return steps
+    if not callable(steps.features):
+        raise ValueError(f"features must be a name or a callable, not {steps.features!r}")
+    canonical = steps.conform(x)
+    if isinstance(canonical, LazyExamples):
+        canonical = canonical[:: math.ceil(len(canonical) / 32)]
+    with full_precision():
+        check_independent(steps._function_on(device), steps.numbers(canonical), device=device)
+    return replace(steps, witness=_pattern_features(steps, device))
+
+# %% ../../nbs/4_library/data/preprocessing.ipynb #d4bfc4fb
 @dataclass(frozen=True)
-class _Steps:
+class Preprocessor:
+    """Maps raw examples to the rows that the network is fed. `shape` is that of one example in canonical form."""
+
     shape: tuple[int, ...]
     features: str | FeatureMap
     encoder: "TableEncoder | None" = None
@@ -72,8 +105,6 @@ class _Steps:
         needs_digits = self.form.dtype != "float32" and any(abs(mean) > 1000 * scale for mean, scale in pairs)
         return not (converted or needs_digits or self.has_ramps)
 
-# %% ../../nbs/4_library/data/preprocessing.ipynb #5f6031d9
-class _Pipeline(_Steps):
     def examples(self, x: object, y: object = None, *, held_out: bool = False) -> tuple[Examples, Any]:
         """`as_examples`, with pictures left for this run's framing. `held_out` takes a folder's test part."""
         return adapter_of(self).examples(x, y, held_out=held_out)
@@ -122,75 +153,6 @@ class _Pipeline(_Steps):
             if len(now) != len(self.witness) or not np.allclose(now, self.witness, rtol=0, atol=slack):
                 raise ValueError("the feature map is not the one that was certified: it gives other features")
 
-# %% ../../nbs/4_library/data/preprocessing.ipynb #f320eff4
-def is_built_in(features: object) -> bool:
-    """Is this feature map the library's, or a variant of one?"""
-    return isinstance(features, str) or getattr(features, "__module__", "").startswith("wide_stoch_pac.")
-
-
-def _pattern_features(steps: _Steps, device: str | torch.device) -> tuple[float, ...]:
-    """Up to 32 of the map's features for a fixed pattern, or none if the map cannot take that."""
-    shape = steps.shape if steps.encoder is None else (steps.encoder.width,)
-    pattern = (torch.arange(1, math.prod(shape) + 1) * 0.618034).frac().view(1, *shape)
-    try:
-        with full_precision():
-            (found,) = apply_features(steps._function_on(device), pattern, device=device)
-    except (ValueError, RuntimeError, IndexError, AssertionError):
-        return ()
-    return tuple(found[:: math.ceil(len(found) / 32)].tolist())
-
-
-def _checked(steps: "Preprocessor", x: Examples, device: str | torch.device) -> "Preprocessor":
-    """The steps, once a map that is given as an object has been probed on the examples x."""
-    if isinstance(steps.features, str):
-        return steps
-    if not callable(steps.features):
-        raise ValueError(f"features must be a name or a callable, not {steps.features!r}")
-    canonical = steps.conform(x)
-    if isinstance(canonical, LazyExamples):
-        canonical = canonical[:: math.ceil(len(canonical) / 32)]
-    with full_precision():
-        check_independent(steps._function_on(device), steps.numbers(canonical), device=device)
-    return replace(steps, witness=_pattern_features(steps, device))
-
-# %% ../../nbs/4_library/data/preprocessing.ipynb #1d5699bb
-def _to_json(steps: _Steps) -> dict[str, Any]:
-    name = name_of("features", steps.features)
-    optional = {
-        "form": steps.form and asdict(steps.form) | {"shape": list(steps.form.shape)},
-        "pictures": steps.framing and steps.framing.to_json(),
-        "schema": steps.schema and steps.schema.to_json(),
-        "witness": list(steps.witness) if steps.witness and name == "custom" else None,
-        "seed": steps.seed,
-    }
-    saved: dict[str, Any] = {"shape": list(steps.shape), "features": name}
-    saved |= {"encoder": steps.encoder and steps.encoder.to_json(), "scaler": steps.scaler and steps.scaler.to_json()}
-    return saved | {key: value for key, value in optional.items() if value is not None}
-
-
-def _saved_fields(saved: dict[str, Any]) -> dict[str, Any]:
-    found = {"shape": tuple(map(int, saved["shape"])), "seed": saved.get("seed")}
-    found["witness"] = tuple(map(float, saved.get("witness", ())))
-    if (form := saved.get("form")) is not None:
-        found["form"] = Form(str(form["dtype"]), tuple(form["shape"]), form["white"], form["as_given"])
-    if saved.get("pictures") is not None:
-        found["framing"] = framing = Framing.from_json(saved["pictures"])
-        if (found["shape"], found.get("form")) != (framing.shape, PictureAdapter.of(framing).form):
-            raise ValueError("the pictures' size does not match the preprocessing")
-    if saved["encoder"] is not None or saved["scaler"] is not None:
-        from wide_stoch_pac.tables.encoding import TableEncoder
-        from wide_stoch_pac.tables.scaling import Scaler
-        from wide_stoch_pac.tables.schema import Schema
-
-        for key, step in (("schema", Schema), ("encoder", TableEncoder), ("scaler", Scaler)):
-            found[key] = None if saved.get(key) is None else step.from_json(saved[key])
-    return found
-
-# %% ../../nbs/4_library/data/preprocessing.ipynb #d4bfc4fb
-@dataclass(frozen=True)
-class Preprocessor(_Pipeline):
-    """Maps raw examples to the rows that the network is fed. `shape` is that of one example in canonical form."""
-
     @classmethod
     def fixed(
         cls,
@@ -228,9 +190,34 @@ class Preprocessor(_Pipeline):
         return replace(self, scaler=scaler), torch.from_numpy(scaler(rows)).to(device)
 
     def to_json(self) -> dict[str, Any]:
-        return _to_json(self)
+        name = name_of("features", self.features)
+        optional = {
+            "form": self.form and asdict(self.form) | {"shape": list(self.form.shape)},
+            "pictures": self.framing and self.framing.to_json(),
+            "schema": self.schema and self.schema.to_json(),
+            "witness": list(self.witness) if self.witness and name == "custom" else None,
+            "seed": self.seed,
+        }
+        saved: dict[str, Any] = {"shape": list(self.shape), "features": name}
+        saved |= {"encoder": self.encoder and self.encoder.to_json(), "scaler": self.scaler and self.scaler.to_json()}
+        return saved | {key: value for key, value in optional.items() if value is not None}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], features: str | FeatureMap) -> "Preprocessor":
         """The inverse of `to_json`, given the feature map or its name."""
-        return cls(features=features, **_saved_fields(saved))
+        found: dict[str, Any] = {"shape": tuple(map(int, saved["shape"])), "seed": saved.get("seed")}
+        found["witness"] = tuple(map(float, saved.get("witness", ())))
+        if (form := saved.get("form")) is not None:
+            found["form"] = Form(str(form["dtype"]), tuple(form["shape"]), form["white"], form["as_given"])
+        if saved.get("pictures") is not None:
+            found["framing"] = framing = Framing.from_json(saved["pictures"])
+            if (found["shape"], found.get("form")) != (framing.shape, PictureAdapter.of(framing).form):
+                raise ValueError("the pictures' size does not match the preprocessing")
+        if saved["encoder"] is not None or saved["scaler"] is not None:
+            from wide_stoch_pac.tables.encoding import TableEncoder
+            from wide_stoch_pac.tables.scaling import Scaler
+            from wide_stoch_pac.tables.schema import Schema
+
+            for key, step in (("schema", Schema), ("encoder", TableEncoder), ("scaler", Scaler)):
+                found[key] = None if saved.get(key) is None else step.from_json(saved[key])
+        return cls(features=features, **found)

@@ -82,14 +82,40 @@ def activation_module(activation: Activation) -> nn.Module:
     """The module that applies an activation."""
     return nn.ReLU() if activation == RELU else Elementwise(activation.function)
 
-# %% ../../nbs/4_library/network/model.ipynb #9530be8c
-class _Parameters(nn.Module, ABC):
+# %% ../../nbs/4_library/network/model.ipynb #3e41be6c
+NodeLaw = Callable[[Tensor], tuple[Tensor, Tensor]]
+_NO_PROVENANCE = (
+    "This state_dict does not say how many candidate priors were tried. If there were more than this network's "
+    "own prior_candidates, pass their number to certify as prior_candidates."
+)
+
+
+class Model(nn.Module, ABC):
+    """A network with Gaussian parameters. A subclass sets `sizes` and `activation`, and calls `seal` last."""
+
     sizes: tuple[int, ...]
     activation: Activation
+    provenance: Provenance
 
     @abstractmethod
     def weights(self) -> Mapping[str, RandomArray]:
         """Every array of random parameters, by name, in a fixed order."""
+
+    @abstractmethod
+    def architecture(self) -> Architecture:
+        """What `restore` needs beside the tensors."""
+
+    @abstractmethod
+    def laws(self) -> Sequence[NodeLaw]:
+        """The law of each stage in turn."""
+
+    @abstractmethod
+    def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
+        """The ordinary float32 network in which each array has the given value."""
+
+    @abstractmethod
+    def gaussian(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """The mean M and covariance Q of the scores, of shapes (rows, q) and (rows, q, q)."""
 
     @property
     def device(self) -> torch.device:
@@ -122,10 +148,6 @@ class _Parameters(nn.Module, ABC):
         points = torch.logspace(-2, 2, 32, device="cpu")
         with torch.no_grad():
             return tuple(self.activation.function(torch.stack([-points, points])).flatten().tolist())
-
-# %% ../../nbs/4_library/network/model.ipynb #25298b62
-class _WithProvenance(_Parameters):
-    provenance: Provenance
 
     def seal(self, provenance: Provenance) -> None:
         """Take `provenance` as the account of the prior and the activation as they stand now."""
@@ -167,18 +189,6 @@ class _WithProvenance(_Parameters):
     def prior_candidates(self, k: int) -> None:
         self.provenance = replace(self.provenance, charges=list_charges(declared=k))
 
-# %% ../../nbs/4_library/network/model.ipynb #fb50a9bd
-_NO_PROVENANCE = (
-    "This state_dict does not say how many candidate priors were tried. If there were more than this network's "
-    "own prior_candidates, pass their number to certify as prior_candidates."
-)
-
-
-class _Saveable(_WithProvenance):
-    @abstractmethod
-    def architecture(self) -> Architecture:
-        """What `restore` needs beside the tensors."""
-
     def get_extra_state(self) -> Tensor:
         return torch.frombuffer(bytearray(self.provenance.to_bytes()), dtype=torch.uint8).float()
 
@@ -206,25 +216,6 @@ class _Saveable(_WithProvenance):
                 setattr(self, name, value)
             if self.provenance.recipe.fraction and not self.provenance.seen.packed:
                 self.provenance = replace(self.provenance, seen=Seen(repeats=FORGOTTEN))
-
-# %% ../../nbs/4_library/network/model.ipynb #b5ba9623
-NodeLaw = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-# %% ../../nbs/4_library/network/model.ipynb #3e41be6c
-class Model(_Saveable):
-    """A network with Gaussian parameters. A subclass sets `sizes` and `activation`, and calls `seal` last."""
-
-    @abstractmethod
-    def laws(self) -> Sequence[NodeLaw]:
-        """The law of each stage in turn."""
-
-    @abstractmethod
-    def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
-        """The ordinary float32 network in which each array has the given value."""
-
-    @abstractmethod
-    def gaussian(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """The mean M and covariance Q of the scores, of shapes (rows, q) and (rows, q, q)."""
 
     def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One sampled output for each row, as if all the weights were drawn afresh for it."""

@@ -21,8 +21,7 @@ from .model import Architecture, Model, ModulePlan
 from .modules.body import head_of
 from .modules.conversion import module_at_prior
 from .modules.net import ModuleNet
-from .modules.reinitialisation import reinitialise
-from .modules.wiring import copy_module
+from .modules.wiring import copy_module, reinitialise
 from .moments import Activation
 from .priors import Law, Prior
 from .provenance import Recipe

@@ -62,13 +62,6 @@ def _check_prior(mean: Tensor, std: Tensor) -> None:
         shapes = tuple(std.shape), tuple(mean.shape)
         raise ValueError(f"stds of shape {shapes[0]} do not broadcast to means of shape {shapes[1]}") from None
 
-# %% ../../nbs/4_library/network/weights.ipynb #15947991
-def _log_density_ratio(noise: Tensor, mean: Tensor, std: Tensor, prior_mean: Tensor, prior_std: Tensor) -> float:
-    """log(dQ/dP) at mean + std·noise."""
-    shift = mean - prior_mean  # first, or a tiny std's noise would be rounded away
-    prior_noise = (shift + std * noise) / prior_std
-    return ((prior_noise.square() - noise.square()) / 2 + (prior_std / std).log()).sum().item()
-
 # %% ../../nbs/4_library/network/weights.ipynb #46bcf6de
 class GaussianWeights(RandomArray):
     """Independent normals that start at their prior. The means are trainable, and the stds if `train_std`."""
@@ -97,8 +90,11 @@ class GaussianWeights(RandomArray):
     @torch.no_grad()
     def realise(self, noise: Tensor) -> tuple[Tensor, float]:
         noise, mean, std = noise.double(), self.mean.double(), self.std.double().abs()
-        log_ratio = _log_density_ratio(noise, mean, std, self.prior_mean.double(), self.prior_std.double())
-        return mean + std * noise, log_ratio
+        prior_std = self.prior_std.double()
+        shift = mean - self.prior_mean.double()  # first, or a tiny std's noise would be rounded away
+        prior_noise = (shift + std * noise) / prior_std
+        log_ratio = (prior_noise.square() - noise.square()) / 2 + (prior_std / std).log()
+        return mean + std * noise, log_ratio.sum().item()
 
     def posterior(self) -> dict[str, Tensor]:
         return {"mean": self.mean, "std": self.std.abs()}

@@ -138,19 +138,6 @@ class _Cache:
         batches = [rows] if doing is None else in_batches(rows, doing, self.framing.shape)
         return _read_each(read, self.sources, batches, min(torch.get_num_threads(), 8) if large else 1)
 
-    def hashes_of(self, rows: Rows) -> Rows:
-        """Two hashes of each picture, of shape (2, m): once it is framed, and at its own size."""
-        self.each(self.note, rows[~self.hashed[rows]], "reading")
-        return self.hashes[:, rows]
-
-    def small_originals(self, rows: Rows, count: int) -> list[Tensor]:
-        order = rows[np.argsort(self.hashes_of(rows)[1], kind="stable")]
-        small = order[self.headers[order, :2].prod(1) <= 3 * KEPT_SIDE**2][:count]
-        groups = defaultdict(list)
-        for pixels in self.each(lambda row: np.asarray(decode(self.sources[row])), small):
-            groups[pixels.shape].append(pixels)
-        return [canonical(np.stack(group)) for group in groups.values()]
-
 # %% ../../nbs/4_library/pictures/collection.ipynb #e77e2181
 @dataclass(frozen=True, eq=False, repr=False)
 class Pictures(LazyExamples):
@@ -196,8 +183,15 @@ class Pictures(LazyExamples):
         return canonical(np.array(pixels, np.uint8).reshape(-1, *self.framing.stored_shape))
 
     def hashes(self) -> Rows:
-        return self.album.hashes_of(self.rows)
+        """Two hashes of each picture, of shape (2, m): once it is framed, and at its own size."""
+        self.album.each(self.album.note, self.rows[~self.album.hashed[self.rows]], "reading")
+        return self.album.hashes[:, self.rows]
 
     def small_originals(self, count: int) -> list[Tensor]:
         """Up to `count` of the small pictures as they are before framing, in a tensor for each shape."""
-        return self.album.small_originals(self.rows, count)
+        order = self.rows[np.argsort(self.hashes()[1], kind="stable")]
+        small = order[self.album.headers[order, :2].prod(1) <= 3 * KEPT_SIDE**2][:count]
+        groups = defaultdict(list)
+        for pixels in self.album.each(lambda row: np.asarray(decode(self.album.sources[row])), small):
+            groups[pixels.shape].append(pixels)
+        return [canonical(np.stack(group)) for group in groups.values()]

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from ..base.runtime import own_settings, torch_stream
 from ..network.modules.body import capture_head_input, head_of
 from ..network.modules.net import ModuleNet
-from ..network.modules.reinitialisation import seeded_global_generators
+from ..network.modules.wiring import seeded_global_generators
 from .trainer import FAST, DivergenceError, Epoch
 
 # %% ../../nbs/4_library/training/module_prior.ipynb #0f378b1a
@@ -38,37 +38,6 @@ def _augmented(fed: Tensor, augment: Augmentation | None) -> Tensor:
         found = tuple(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
         raise ValueError(f"augment must return a tensor of the shape that it is given, {tuple(fed.shape)}, not {found}")
     return changed
-
-# %% ../../nbs/4_library/training/module_prior.ipynb #83364403
-def _step(trainer: "ModulePriorTrainer", rows: Tensor, step: int) -> Tensor:
-    optimiser, wiring = trainer._optimiser, trainer._wiring
-    labels, weights = trainer.labels[rows], trainer._class_weights
-    optimiser.param_groups[0]["lr"] = trainer.lr * FAST.shape((step + 0.5) / (trainer.epochs * trainer.batches))
-    fed = _augmented(wiring.feed(trainer.x[rows]), trainer._augment)
-    features, _ = capture_head_input(trainer.module, wiring.head, fed)
-    each = cross_entropy(trainer._head(features), labels, reduction="none")
-    loss = (each if weights is None else each * weights[labels]).mean()
-    loss.backward()
-    nn.utils.clip_grad_norm_(trainer._moving, 1.0)
-    optimiser.step()
-    optimiser.zero_grad()
-    return loss.detach()
-
-
-@own_settings()
-def _run_epoch(trainer: "ModulePriorTrainer", epoch: int) -> Epoch:
-    assert trainer.generator is not None
-    order = torch.randperm(trainer.m, generator=trainer.generator, device=trainer.x.device)
-    steps = enumerate(order.tensor_split(trainer.batches), epoch * trainer.batches)
-    trainer.module.train()
-    no_autocast = torch.autocast(order.device.type, enabled=False)
-    with seeded_global_generators(trainer.generator), torch.enable_grad(), no_autocast:
-        loss = torch.stack([_step(trainer, rows, step) for step, rows in steps]).mean().item()
-    trainer.module.eval()
-    if not math.isfinite(loss):
-        advice = "lower prior_lr, or bring the inputs nearer to unit scale"
-        raise DivergenceError(f"learning the prior diverged by epoch {epoch + 1}; {advice}")
-    return Epoch(epoch + 1, trainer.epochs, loss, 0.0, 0.0, loss)
 
 # %% ../../nbs/4_library/training/module_prior.ipynb #74130245
 class ModulePriorTrainer:
@@ -109,7 +78,36 @@ class ModulePriorTrainer:
         own = [*self.module.named_parameters(), *self.module.named_buffers()]
         return {f"module.{name}": value for name, value in own} | moments
 
+    def _step(self, rows: Tensor, step: int) -> Tensor:
+        optimiser, wiring = self._optimiser, self._wiring
+        labels, weights = self.labels[rows], self._class_weights
+        optimiser.param_groups[0]["lr"] = self.lr * FAST.shape((step + 0.5) / (self.epochs * self.batches))
+        fed = _augmented(wiring.feed(self.x[rows]), self._augment)
+        features, _ = capture_head_input(self.module, wiring.head, fed)
+        each = cross_entropy(self._head(features), labels, reduction="none")
+        loss = (each if weights is None else each * weights[labels]).mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._moving, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.detach()
+
+    @own_settings()
+    def _run_epoch(self, epoch: int) -> Epoch:
+        assert self.generator is not None
+        order = torch.randperm(self.m, generator=self.generator, device=self.x.device)
+        steps = enumerate(order.tensor_split(self.batches), epoch * self.batches)
+        self.module.train()
+        no_autocast = torch.autocast(order.device.type, enabled=False)
+        with seeded_global_generators(self.generator), torch.enable_grad(), no_autocast:
+            loss = torch.stack([self._step(rows, step) for step, rows in steps]).mean().item()
+        self.module.eval()
+        if not math.isfinite(loss):
+            advice = "lower prior_lr, or bring the inputs nearer to unit scale"
+            raise DivergenceError(f"learning the prior diverged by epoch {epoch + 1}; {advice}")
+        return Epoch(epoch + 1, self.epochs, loss, 0.0, 0.0, loss)
+
     def __iter__(self) -> Iterator[Epoch]:
         for epoch in range(len(self.history), self.epochs):
-            self.history.append(_run_epoch(self, epoch))
+            self.history.append(self._run_epoch(epoch))
             yield self.history[-1]

@@ -25,8 +25,15 @@ from ..network.shaped.net import ShapedNet
 from ..network.shaped.weights import ShapedWeights, choose_rank, count_bases
 from .head_loss import chance_wrong
 from .objectives import OBJECTIVES, Objective, ZeroOne
-from .quasi_newton import minimise, value_and_gradient
-from .shaped_fit import HeadProblem, Sample, Shape, body_variance, update_shape
+from wide_stoch_pac.training.shaped_fit import (
+    HeadProblem,
+    Sample,
+    Shape,
+    body_variance,
+    minimise,
+    update_shape,
+    value_and_gradient,
+)
 from .trainer import Epoch, Trainer, check_trainable, finished_epoch
 
 # %% ../../nbs/4_library/training/shaped_trainer.ipynb #150cddd0
@@ -181,13 +188,6 @@ def _passes(body: Trainer) -> int:
     return math.ceil(25 / body.batches)
 
 
-def _body_trainer(trainer: "ShapedTrainer", **options: Any) -> Trainer:
-    objective, epochs = Objective(trainer.objective.bound, trainer._body_loss), max(1, trainer.epochs - 1)
-    body = Trainer(trainer.net, trainer.x, trainer.labels, objective=objective, epochs=epochs, **options)
-    body.generator, body.epochs = trainer.generator, epochs * _passes(body)
-    return body
-
-
 def _train_body(body: Trainer, head: ShapedWeights, epoch: int) -> None:
     moving = [value for value in head.parameters() if value.requires_grad]
     orders = [torch.randperm(body.m, generator=body.generator, device=body.x.device) for _ in range(_passes(body))]
@@ -201,37 +201,7 @@ def _train_body(body: Trainer, head: ShapedWeights, epoch: int) -> None:
         for value in moving:
             value.requires_grad_()
 
-# %% ../../nbs/4_library/training/shaped_trainer.ipynb #7e3e0a68
-def _epochs(trainer: "ShapedTrainer") -> Iterator[Epoch]:
-    read = None
-    for epoch in range(len(trainer.history), trainer.epochs):
-        with own_settings(), full_precision():
-            if trainer._body is not None and epoch:
-                read = None
-                _train_body(trainer._body, trainer.head, epoch)
-            read = read or _read(trainer)
-            loss, kl = _train_head(trainer, epoch, _sample(trainer, epoch, *read))
-            penalty = (kl + trainer.complexity) / trainer.m
-            now = finished_epoch(epoch + 1, trainer.epochs, loss, kl, penalty, trainer.objective.bound(loss, penalty))
-        trainer.history.append(now)
-        yield now
-
 # %% ../../nbs/4_library/training/shaped_trainer.ipynb #bbb7a17b
-def _checked_epochs(net: ShapedNet | ModuleNet, x: Tensor, labels: Tensor, epochs: int | None) -> int:
-    net.check_inputs(x)
-    check_trainable(net, x, labels)
-    if epochs is None:
-        return 4 if net.provenance.recipe.name == "learnt" else 8 if len(x) > 10_000 else 12
-    check_count("epochs", epochs, 0)
-    return epochs
-
-
-def _checked_objective(objective: Objective) -> Objective:
-    if not isinstance(objective.loss, ZeroOne) and name_of("objective", objective) == "custom":
-        raise ValueError("a shaped posterior is fitted to the 0-1 loss; give your Objective a bound and no loss")
-    return objective
-
-
 def _head_options(lr: float | None = None, batch_size: int | None = None) -> tuple[float, int]:
     """How far an epoch moves toward the stationary covariance, and the number of rows in the first epoch."""
     share, first_rows = 0.5 if lr is None else lr, 4000 if batch_size is None else batch_size
@@ -264,14 +234,20 @@ class ShapedTrainer:
         seed: int = 0,
         class_weights: Tensor | None = None,
     ) -> None:
-        self.epochs = _checked_epochs(net, x, labels, epochs)
+        net.check_inputs(x)
+        check_trainable(net, x, labels)
+        default_epochs = 4 if net.provenance.recipe.name == "learnt" else 8 if len(x) > 10_000 else 12
+        self.epochs = default_epochs if epochs is None else epochs
+        check_count("epochs", self.epochs, 0)
         self.net, self.x, self.labels, self.m = net, x, labels.long(), len(x)
-        self.head, self.objective = _head(net), _checked_objective(OBJECTIVES[objective])
+        self.head, self.objective = _head(net), OBJECTIVES[objective]
+        if not isinstance(self.objective.loss, ZeroOne) and name_of("objective", self.objective) == "custom":
+            raise ValueError("a shaped posterior is fitted to the 0-1 loss; give your Objective a bound and no loss")
         self.complexity, self.history = complexity(self.m, delta, prior_candidates), list[Epoch]()
         self.generator = None if x.is_meta else torch_stream("training", seed, x.device)
         self._class_weights = _class_weights(class_weights, self.labels, net.sizes[-1])
         options = {"lr": lr, "batch_size": batch_size, "delta": delta, "prior_candidates": prior_candidates}
-        self._body = _body_trainer(self, **options) if net.layers else None
+        self._body = self._body_trainer(**options) if net.layers else None
         self._share, self._first_rows = _head_options() if self._body else _head_options(lr, batch_size)
         self.lr = self._body.lr if self._body else self._share
         self.batches = self._body.batches if self._body else math.ceil(self.m / self._first_rows)
@@ -285,11 +261,28 @@ class ShapedTrainer:
         rest = dict(self.net.named_parameters()) if self._body is None else self._body.state()
         return {**rest, **own, "price": self._price, "opening": self._opening}
 
+    def _body_trainer(self, **options: Any) -> Trainer:
+        objective, epochs = Objective(self.objective.bound, self._body_loss), max(1, self.epochs - 1)
+        body = Trainer(self.net, self.x, self.labels, objective=objective, epochs=epochs, **options)
+        body.generator, body.epochs = self.generator, epochs * _passes(body)
+        return body
+
     def _body_loss(self, net: Model, x: Tensor, labels: Tensor, generator: torch.Generator | None) -> Tensor:
         return _errors(self.net, x, labels, generator) * self._class_weights[labels]
 
     def __iter__(self) -> Iterator[Epoch]:
-        return _epochs(self)
+        read = None
+        for epoch in range(len(self.history), self.epochs):
+            with own_settings(), full_precision():
+                if self._body is not None and epoch:
+                    read = None
+                    _train_body(self._body, self.head, epoch)
+                read = read or _read(self)
+                loss, kl = _train_head(self, epoch, _sample(self, epoch, *read))
+                penalty = (kl + self.complexity) / self.m
+                now = finished_epoch(epoch + 1, self.epochs, loss, kl, penalty, self.objective.bound(loss, penalty))
+            self.history.append(now)
+            yield now
 
 # %% ../../nbs/4_library/training/shaped_trainer.ipynb #5af65aee
 def values_per_row(features: int, classes: int, hidden: str, rank: int | None = None) -> int:

@@ -21,7 +21,7 @@ from ..base.runtime import own_settings, torch_stream
 from ..bounds.pac_bayes import complexity
 from ..network.model import Model
 from .descent import NormalisedDescent, PaperDescent, training_step
-from .objectives import OBJECTIVES, Loss, Objective, ZeroOne
+from .objectives import OBJECTIVES, Objective, ZeroOne
 
 # %% ../../nbs/4_library/training/trainer.ipynb #825d6e6e
 @dataclass(frozen=True)
@@ -68,12 +68,6 @@ def neglected_classes(net: Model, x: Tensor, labels: Tensor) -> list[int]:
     by_chance = labels.bincount(minlength=q) / q
     return torch.nonzero(labels.bincount(right, q) < by_chance / 10).flatten().tolist()
 
-
-def _opening_loss(loss: Loss, net: Model, x: Tensor, labels: Tensor) -> Loss:
-    if isinstance(loss, ZeroOne) and net.sizes[-1] > 2 and not x.is_meta and neglected_classes(net, x, labels):
-        return replace(loss, blur=3.0)
-    return loss
-
 # %% ../../nbs/4_library/training/trainer.ipynb #481833d0
 @dataclass(frozen=True)
 class Epoch:
@@ -114,12 +108,16 @@ def check_trainable(net: Model, x: Tensor, labels: Tensor) -> None:
     if any(value.is_inference() for value in net.parameters()):
         raise ValueError("this network was made under torch.inference_mode, so it cannot be trained; make it outside")
 
-# %% ../../nbs/4_library/training/trainer.ipynb #106c5791
+# %% ../../nbs/4_library/training/trainer.ipynb #c5a82d4a
 BATCH, LARGE_BATCH = 500, 1000
 
 
-class _TrainingSetup:
-    """A trainer's data and options, checked and with their defaults filled in."""
+class Trainer:
+    """Minimises an objective on (x, labels), changing `net` in place. Iterate over it to run one epoch at a time.
+
+    By default it runs for 10 epochs or 300 steps, whichever is more, in batches of up to 500 rows. It takes
+    batches of 1,000, which are cheaper for each row, if that leaves 500 steps in its first 10 epochs.
+    """
 
     @own_settings()
     def __init__(
@@ -155,20 +153,15 @@ class _TrainingSetup:
         self.history: list[Epoch] = []
         kind, loss = NormalisedDescent if self.schedule.normalised else PaperDescent, self.objective.loss
         self._descent = kind(net, self.m, self.complexity, self.schedule.momentum, self.batches)
-        self._opening_loss = _opening_loss(loss, net, x, labels) if self.schedule.normalised else loss
+        self._opening_loss = loss
+        may_blur = self.schedule.normalised and net.sizes[-1] > 2 and not x.is_meta
+        if may_blur and isinstance(loss, ZeroOne) and neglected_classes(net, x, labels):
+            self._opening_loss = replace(loss, blur=3.0)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_optimiser" in state:  # a released trainer kept its descent in parts
             state["_optimiser"].upgrade(self)
-
-# %% ../../nbs/4_library/training/trainer.ipynb #c5a82d4a
-class Trainer(_TrainingSetup):
-    """Minimises an objective on (x, labels), changing `net` in place. Iterate over it to run one epoch at a time.
-
-    By default it runs for 10 epochs or 300 steps, whichever is more, in batches of up to 500 rows. It takes
-    batches of 1,000, which are cheaper for each row, if that leaves 500 steps in its first 10 epochs.
-    """
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that the next step depends on, by name."""

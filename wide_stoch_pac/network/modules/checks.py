@@ -19,8 +19,7 @@ from ...base.precision import full_precision
 from ...base.runtime import torch_stream
 from .body import Body, body_allowance
 from .net import ModuleNet
-from .reinitialisation import seeded_global_generators
-from .wiring import check_ending
+from .wiring import check_ending, seeded_global_generators
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #cff00ea1
 class _Constants(TorchFunctionMode):

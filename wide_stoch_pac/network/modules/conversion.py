@@ -22,8 +22,7 @@ from ..model import Architecture, ModulePlan
 from .body import Wiring
 from .checks import check_module
 from .net import ModuleNet
-from .reinitialisation import reinitialise
-from .wiring import copy_module, find_wiring, last_linear
+from .wiring import copy_module, find_wiring, last_linear, reinitialise
 from ..provenance import Recipe
 
 # %% ../../../nbs/4_library/network/modules/conversion.ipynb #18a79956

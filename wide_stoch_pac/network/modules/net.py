@@ -54,8 +54,22 @@ def _check_head(module: nn.Module, name: str) -> nn.Linear:
         raise ValueError(f"the last layer, {name!r}, has one output; give it one for each class, even for two classes")
     return layer
 
-# %% ../../../nbs/4_library/network/modules/net.ipynb #7f350a82
-class _ModuleArrays(Model):
+# %% ../../../nbs/4_library/network/modules/net.ipynb #39241514
+_SUMS = 16  # of the features, which stand for them all
+
+
+def _pattern(like: Tensor) -> Tensor:
+    """Fixed, irregular numbers from 0 to 1, in the shape of `like`."""
+    return (torch.arange(1, like.numel() + 1, device=like.device) * 626 % 1013 / 1013).float().view(like.shape)
+
+# %% ../../../nbs/4_library/network/modules/net.ipynb #0b052ff6
+class ModuleNet(Model):
+    """A module whose weights are Gaussian around their present values, which are also its prior.
+
+    It takes the module as its own, and asks nothing of its past: `stochastic` and `fit` are the ways to make one.
+    Each std is `scale` times the size of its array.
+    """
+
     hidden = "stochastic"
 
     def __init__(self, module: nn.Module, plan: ModulePlan, recipe: Recipe, scale: float) -> None:
@@ -101,31 +115,19 @@ class _ModuleArrays(Model):
         posterior = "shaped" if isinstance(self.head, ShapedWeights) else "diagonal"
         return Architecture(self.sizes, "none", self.has_bias, self.train_std, posterior, module=self.plan)
 
-# %% ../../../nbs/4_library/network/modules/net.ipynb #39241514
-_SUMS = 16  # of the features, which stand for them all
-
-
-def _pattern(like: Tensor) -> Tensor:
-    """Fixed, irregular numbers from 0 to 1, in the shape of `like`."""
-    return (torch.arange(1, like.numel() + 1, device=like.device) * 626 % 1013 / 1013).float().view(like.shape)
-
-
-def _probe(net: _ModuleArrays) -> tuple[float, ...]:
-    arrays = zip(net.body.drawn, (array.prior_mean for array in net.layers), strict=True)
-    weights = {name: mean + _noise_unit(mean) * (_pattern(mean) - 0.5) for name, mean in arrays}
-    unit, found = _pattern(net.head.prior_mean.new_empty(1, net.sizes[0])), []
-    for example in [2 * unit] if net.plan.wiring.whole_numbers else [unit, 4 * unit - 2, 50 * unit]:
-        # The module need not be defined on such an example.
-        with suppress(Exception), full_precision(), torch.random.fork_rng(devices=[]):
-            sums = torch.stack([part.sum() for part in net.body.read(example, weights)[0].tensor_split(_SUMS)])
-            found += sums.nan_to_num(0, 0, 0).tolist()
-    return tuple(found)
-
-# %% ../../../nbs/4_library/network/modules/net.ipynb #c99f09ae
-class _ModuleFunction(_ModuleArrays):
     def activation_values(self) -> tuple[float, ...]:
         """What the body makes of made-up examples, by which the architecture is known again."""
-        return _probe(self) if self.sizes[0] else ()
+        if not self.sizes[0]:
+            return ()
+        arrays = zip(self.body.drawn, (array.prior_mean for array in self.layers), strict=True)
+        weights = {name: mean + _noise_unit(mean) * (_pattern(mean) - 0.5) for name, mean in arrays}
+        unit, found = _pattern(self.head.prior_mean.new_empty(1, self.sizes[0])), []
+        for example in [2 * unit] if self.plan.wiring.whole_numbers else [unit, 4 * unit - 2, 50 * unit]:
+            # The module need not be defined on such an example.
+            with suppress(Exception), full_precision(), torch.random.fork_rng(devices=[]):
+                sums = torch.stack([part.sum() for part in self.body.read(example, weights)[0].tensor_split(_SUMS)])
+                found += sums.nan_to_num(0, 0, 0).tolist()
+        return tuple(found)
 
     def check_function(self) -> None:
         now, then = (np.reshape(v, (-1, _SUMS)) for v in (self.activation_values(), self.provenance.seal.activation))
@@ -160,8 +162,6 @@ class _ModuleFunction(_ModuleArrays):
             head.bias.copy_(matrix[:, -1])
         return nn.Sequential(body, head)
 
-# %% ../../../nbs/4_library/network/modules/net.ipynb #056bd743
-class _ModuleScores(_ModuleFunction):
     def _with_constant(self, features: Tensor) -> Tensor:
         return pad(features, (0, 1), value=1.0) if self.has_bias else features
 
@@ -198,14 +198,6 @@ class _ModuleScores(_ModuleFunction):
     def laws(self) -> list[NodeLaw]:
         """None: where weights are shared, the nodes have no independent laws."""
         return []
-
-# %% ../../../nbs/4_library/network/modules/net.ipynb #0b052ff6
-class ModuleNet(_ModuleScores):
-    """A module whose weights are Gaussian around their present values, which are also its prior.
-
-    It takes the module as its own, and asks nothing of its past: `stochastic` and `fit` are the ways to make one.
-    Each std is `scale` times the size of its array.
-    """
 
     def _count(self) -> int:
         return max(1, sum(array.mean.numel() for array in self.layers))

@@ -8,7 +8,6 @@ __all__ = ['HIDDEN', 'Joined', 'FrozenLayer', 'ShapedNet']
 # %% ../../../nbs/4_library/network/shaped/net.ipynb #3c578213
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from numbers import Real
 from typing import Any, cast
 
@@ -83,125 +82,8 @@ def _check_body(hidden: str, direct: float, train_std: bool) -> None:
     if train_std and hidden != "stochastic":
         raise ValueError("train_std is for stochastic hidden layers; a shaped head's stds are always fitted")
 
-
-def _body(
-    net: "ShapedNet", inputs: int, width: int | Sequence[int], classes: int, prior: str | Prior, seed: int
-) -> tuple[tuple[int, ...], FrozenLayer | None, list[Layer]]:
-    """The sizes, the frozen layer, and the stochastic layers with the output layer that the head replaces."""
-    if net.hidden == "none":
-        for name, value, least in (("inputs", inputs, 1), ("classes", classes, 2), ("seed", seed, 0)):
-            check_count(name, value, least)
-        return (int(inputs), int(classes)), None, []
-    sizes = inputs, width, classes
-    paper = StochasticNet(*sizes, net.activation, prior, seed, bias=net.has_bias, train_std=net.train_std)
-    if net.hidden == "stochastic":
-        return paper.sizes, None, list(paper.layers)
-    if len(paper.layers) > 2:
-        raise ValueError(f"a frozen body has one hidden layer, so width must be one number, not {width}")
-    return paper.sizes, FrozenLayer(paper.layers[0], net.activation, net.direct), []
-
-# %% ../../../nbs/4_library/network/shaped/net.ipynb #98e4973e
-class _ShapedLayers(Model):
-    hidden: str
-    direct: float
-    has_bias: bool
-    train_std: bool
-    frozen: FrozenLayer | None
-    layers: Sequence[Layer]
-    head: ShapedWeights
-    fan_in: int  # of the head
-
-    def weights(self) -> dict[str, RandomArray]:
-        """The arrays of the stochastic hidden layers, under the names "0", "0.bias", …, and then "head"."""
-        return {**layer_weights(self.layers), "head": self.head}
-
-    def tensors(self) -> dict[str, Tensor]:
-        frozen = () if self.frozen is None else self.frozen.named_buffers()
-        return super().tensors() | {f"prior.frozen.{name}": value for name, value in frozen}
-
-    def architecture(self) -> Architecture:
-        activation = name_of("activation", self.activation)
-        return Architecture(self.sizes, activation, self.has_bias, self.train_std, "shaped", self.hidden, self.direct)
-
-    def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
-        """The ordinary network in which each array has the given value."""
-        body = [self.frozen.plain()] if self.frozen else layer_modules(values, len(self.layers), self.activation)
-        matrix = values["head"]
-        offset = matrix[:, -1].double() / math.sqrt(self.fan_in) if self.has_bias else None
-        return nn.Sequential(*body, plain_layer(matrix[:, : self.fan_in], offset)).to(matrix.device)
-
-    def fixed_stages(self) -> int:
-        return int(self.frozen is not None)
-
-# %% ../../../nbs/4_library/network/shaped/net.ipynb #a9680cfc
-def _with_constant(net: _ShapedLayers, values: Tensor, constant: float) -> Tensor:
-    return pad(values, (0, 1), value=constant) if net.has_bias else values
-
-
-def _features(net: _ShapedLayers, nodes: Tensor) -> Tensor:
-    """What the head reads, given the last stochastic layer's nodes or, if there is none, the inputs."""
-    if net.frozen is not None:
-        nodes = net.frozen(nodes)
-    return _with_constant(net, net.activation.function(nodes) if net.layers else nodes, 1)
-
-
-def _score_std(net: _ShapedLayers, variance: Tensor) -> Tensor:
-    return safe_sqrt(variance / net.fan_in) * net.head.prior_std
-
-
-def _head_law(net: _ShapedLayers, nodes: Tensor) -> tuple[Tensor, Tensor]:
-    means, stds = [], []
-    for block in nodes.reshape(-1, nodes.shape[-1]).split(max(1, 2**22 // net.fan_in)):
-        features = _features(net, block)
-        means.append(linear(features, net.head.mean) / math.sqrt(net.fan_in))
-        stds.append(_score_std(net, net.head.variance(features.double())).to(nodes.dtype).expand_as(means[-1]))
-    shape = *nodes.shape[:-1], net.sizes[-1]
-    return torch.cat(means).view(shape), torch.cat(stds).view(shape)
-
-# %% ../../../nbs/4_library/network/shaped/net.ipynb #36a57e17
-class _ShapedScores(_ShapedLayers):
-    def feature_moments(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor | None]:
-        """The mean of what the head reads and, if that is random, its variance, given a draw of any earlier layers."""
-        self.check_inputs(x)
-        if not self.layers:
-            return _features(self, x), None
-        *earlier, last = self.layers
-        for layer in earlier:
-            x = self.activation.function(layer(x, generator))
-        mean, spread = self.activation.moments(*last.law(x))
-        return _with_constant(self, mean, 1), _with_constant(self, spread.expand_as(mean), 0)
-
-    def laws(self) -> list[NodeLaw]:
-        """The law of each stochastic hidden layer's nodes, and then of the scores."""
-        return [*layer_laws(self.layers, self.activation.function), partial(_head_law, self)]
-
-    def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """One sampled output for each row, as if all the weights were drawn afresh for it."""
-        self.check_inputs(x)
-        for law in self.laws():
-            before, (mean, std) = x, law(x)
-            noise = normal_like(mean, generator)
-            x = torch.addcmul(mean, std, noise)
-        if self.sizes[-1] > 2:
-            return x
-        unshaped = _score_std(self, _features(self, before).square().sum(1, keepdim=True))
-        return x + (unshaped - std) * noise.mean(1, keepdim=True)
-
-    def gaussian(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """The exact mean M and covariance Q of the scores, of shapes (rows, q) and (rows, q, q)."""
-        (mean, spread), head, q = self.feature_moments(x, generator), self.head, self.sizes[-1]
-        own = head.variance(mean.double(), None if spread is None else spread.double()).to(mean.dtype)
-        Q = torch.diag_embed(own.expand(-1, q))
-        if q == 2:
-            energy = mean.square() if spread is None else mean.square() + spread
-            Q = Q + (energy.sum(1, keepdim=True) - own)[:, :, None] / 2
-        Q = Q * head.prior_std.square()
-        if spread is not None:
-            Q = Q + torch.stack([linear(spread, head.mean * row) for row in head.mean], 1)
-        return linear(mean, head.mean) / math.sqrt(self.fan_in), Q / self.fan_in
-
 # %% ../../../nbs/4_library/network/shaped/net.ipynb #df3525a8
-class ShapedNet(_ShapedScores):
+class ShapedNet(Model):
     """A network whose output layer has a fitted covariance. It starts at its prior and keeps a frozen copy of it.
 
     `rank` is the number of fitted directions, and `shared` says whether the classes share them; by default both suit
@@ -229,7 +111,20 @@ class ShapedNet(_ShapedScores):
         _check_body(hidden, direct, train_std)
         self.hidden, self.direct, self.has_bias, self.train_std = hidden, float(direct), bool(bias), bool(train_std)
         self.activation = as_activation(activation)
-        self.sizes, self.frozen, layers = _body(self, inputs, width, classes, prior, seed)
+        if hidden == "none":
+            for name, value, least in (("inputs", inputs, 1), ("classes", classes, 2), ("seed", seed, 0)):
+                check_count(name, value, least)
+            self.sizes, layers = (int(inputs), int(classes)), []
+        else:
+            paper = StochasticNet(
+                inputs, width, classes, self.activation, prior, seed, bias=self.has_bias, train_std=self.train_std
+            )
+            self.sizes, layers = paper.sizes, list(paper.layers)
+        self.frozen: FrozenLayer | None = None
+        if hidden == "frozen":
+            if len(layers) > 2:
+                raise ValueError(f"a frozen body has one hidden layer, so width must be one number, not {width}")
+            self.frozen, layers = FrozenLayer(layers[0], self.activation, self.direct), []
         self.fan_in = self.sizes[-2] if self.frozen is None else self.frozen.outputs
         self.layers = cast(Sequence[Layer], nn.ModuleList(layers[:-1]))
         mean, std = _isotropic(layers[-1]) if layers else (torch.zeros(classes, self.fan_in + self.has_bias), 1.0)
@@ -249,3 +144,86 @@ class ShapedNet(_ShapedScores):
         shaped = cls(*sizes, net.activation, lambda *_: law, **options)
         shaped.seal(net.provenance)
         return shaped.to(net.device)
+
+    def weights(self) -> dict[str, RandomArray]:
+        """The arrays of the stochastic hidden layers, under the names "0", "0.bias", …, and then "head"."""
+        return {**layer_weights(self.layers), "head": self.head}
+
+    def tensors(self) -> dict[str, Tensor]:
+        frozen = () if self.frozen is None else self.frozen.named_buffers()
+        return super().tensors() | {f"prior.frozen.{name}": value for name, value in frozen}
+
+    def architecture(self) -> Architecture:
+        activation = name_of("activation", self.activation)
+        return Architecture(self.sizes, activation, self.has_bias, self.train_std, "shaped", self.hidden, self.direct)
+
+    def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
+        """The ordinary network in which each array has the given value."""
+        body = [self.frozen.plain()] if self.frozen else layer_modules(values, len(self.layers), self.activation)
+        matrix = values["head"]
+        offset = matrix[:, -1].double() / math.sqrt(self.fan_in) if self.has_bias else None
+        return nn.Sequential(*body, plain_layer(matrix[:, : self.fan_in], offset)).to(matrix.device)
+
+    def fixed_stages(self) -> int:
+        return int(self.frozen is not None)
+
+    def _with_constant(self, values: Tensor, constant: float) -> Tensor:
+        return pad(values, (0, 1), value=constant) if self.has_bias else values
+
+    def _features(self, nodes: Tensor) -> Tensor:
+        """What the head reads, given the last stochastic layer's nodes or, if there is none, the inputs."""
+        if self.frozen is not None:
+            nodes = self.frozen(nodes)
+        return self._with_constant(self.activation.function(nodes) if self.layers else nodes, 1)
+
+    def _score_std(self, variance: Tensor) -> Tensor:
+        return safe_sqrt(variance / self.fan_in) * self.head.prior_std
+
+    def _head_law(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        means, stds = [], []
+        for block in nodes.reshape(-1, nodes.shape[-1]).split(max(1, 2**22 // self.fan_in)):
+            features = self._features(block)
+            means.append(linear(features, self.head.mean) / math.sqrt(self.fan_in))
+            stds.append(self._score_std(self.head.variance(features.double())).to(nodes.dtype).expand_as(means[-1]))
+        shape = *nodes.shape[:-1], self.sizes[-1]
+        return torch.cat(means).view(shape), torch.cat(stds).view(shape)
+
+    def feature_moments(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor | None]:
+        """The mean of what the head reads and, if that is random, its variance, given a draw of any earlier layers."""
+        self.check_inputs(x)
+        if not self.layers:
+            return self._features(x), None
+        *earlier, last = self.layers
+        for layer in earlier:
+            x = self.activation.function(layer(x, generator))
+        mean, spread = self.activation.moments(*last.law(x))
+        return self._with_constant(mean, 1), self._with_constant(spread.expand_as(mean), 0)
+
+    def laws(self) -> list[NodeLaw]:
+        """The law of each stochastic hidden layer's nodes, and then of the scores."""
+        return [*layer_laws(self.layers, self.activation.function), self._head_law]
+
+    def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """One sampled output for each row, as if all the weights were drawn afresh for it."""
+        self.check_inputs(x)
+        for law in self.laws():
+            before, (mean, std) = x, law(x)
+            noise = normal_like(mean, generator)
+            x = torch.addcmul(mean, std, noise)
+        if self.sizes[-1] > 2:
+            return x
+        unshaped = self._score_std(self._features(before).square().sum(1, keepdim=True))
+        return x + (unshaped - std) * noise.mean(1, keepdim=True)
+
+    def gaussian(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """The exact mean M and covariance Q of the scores, of shapes (rows, q) and (rows, q, q)."""
+        (mean, spread), head, q = self.feature_moments(x, generator), self.head, self.sizes[-1]
+        own = head.variance(mean.double(), None if spread is None else spread.double()).to(mean.dtype)
+        Q = torch.diag_embed(own.expand(-1, q))
+        if q == 2:
+            energy = mean.square() if spread is None else mean.square() + spread
+            Q = Q + (energy.sum(1, keepdim=True) - own)[:, :, None] / 2
+        Q = Q * head.prior_std.square()
+        if spread is not None:
+            Q = Q + torch.stack([linear(spread, head.mean * row) for row in head.mean], 1)
+        return linear(mean, head.mean) / math.sqrt(self.fan_in), Q / self.fan_in

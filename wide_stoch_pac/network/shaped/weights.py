@@ -58,8 +58,20 @@ def _check_factor(stds: Tensor, gram: Tensor) -> None:
             f"than 2, and eigenvalues above {LEAST_EIGENVALUE}"
         )
 
-# %% ../../../nbs/4_library/network/shaped/weights.ipynb #eeb8b74a
-class _ShapedTensors(RandomArray):
+# %% ../../../nbs/4_library/network/shaped/weights.ipynb #577501ae
+def _diagonals(directions: Tensor, change: Tensor, gram: Tensor) -> Tensor:
+    """The diagonal of each L², where `change` is σ − 1."""
+    cores = torch.diag_embed(2 * change) + change[:, :, None] * gram * change[:, None]
+    own = directions.expand(len(cores), -1, -1)
+    return 1 + torch.stack([(basis * (core @ basis)).sum(0) for core, basis in zip(cores, own, strict=True)])
+
+# %% ../../../nbs/4_library/network/shaped/weights.ipynb #5114c3a7
+class ShapedWeights(RandomArray):
+    """A Gaussian matrix with a row for each class. It starts at its prior, N(`mean`, `std`² I).
+
+    Unless `rank` is given, it has the default number of directions, or `most` if that is fewer.
+    """
+
     directions: Tensor
     stds: Tensor
 
@@ -106,30 +118,6 @@ class _ShapedTensors(RandomArray):
         self.directions.zero_()
         self.stds.fill_(1)
 
-# %% ../../../nbs/4_library/network/shaped/weights.ipynb #577501ae
-def _shaped_noise(weights: _ShapedTensors, noise: Tensor) -> Tensor:
-    """Lζ, in the dtype of the noise."""
-    directions, stds = weights.directions.to(noise), weights.stds.to(noise)
-    if len(stds) > 1:
-        return apply_factor(noise, directions, stds)
-    contrast = (noise[:1] - noise[1:]) / 2
-    change = apply_factor(contrast, directions, stds) - contrast
-    return noise + torch.cat([change, -change])
-
-
-def _diagonals(directions: Tensor, change: Tensor, gram: Tensor) -> Tensor:
-    """The diagonal of each L², where `change` is σ − 1."""
-    cores = torch.diag_embed(2 * change) + change[:, :, None] * gram * change[:, None]
-    own = directions.expand(len(cores), -1, -1)
-    return 1 + torch.stack([(basis * (core @ basis)).sum(0) for core, basis in zip(cores, own, strict=True)])
-
-# %% ../../../nbs/4_library/network/shaped/weights.ipynb #5114c3a7
-class ShapedWeights(_ShapedTensors):
-    """A Gaussian matrix with a row for each class. It starts at its prior, N(`mean`, `std`² I).
-
-    Unless `rank` is given, it has the default number of directions, or `most` if that is fewer.
-    """
-
     def kl(self, dtype: torch.dtype | None = None) -> Tensor:
         """The KL of the factor as it is stored. It is always computed in float64, and only returned in `dtype`."""
         stds, gram = self._stds_and_gram()
@@ -137,9 +125,18 @@ class ShapedWeights(_ShapedTensors):
         kl = shaped_kl(shift, factor_core(stds, gram))
         return kl.where(_is_well_conditioned(stds, gram), math.inf).to(dtype or self.mean.dtype)
 
+    def _shaped_noise(self, noise: Tensor) -> Tensor:
+        """Lζ, in the dtype of the noise."""
+        directions, stds = self.directions.to(noise), self.stds.to(noise)
+        if len(stds) > 1:
+            return apply_factor(noise, directions, stds)
+        contrast = (noise[:1] - noise[1:]) / 2
+        change = apply_factor(contrast, directions, stds) - contrast
+        return noise + torch.cat([change, -change])
+
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
         """One draw of the matrix."""
-        return self.mean + self.prior_std * _shaped_noise(self, normal_like(self.mean, generator))
+        return self.mean + self.prior_std * self._shaped_noise(normal_like(self.mean, generator))
 
     @torch.no_grad()
     def realise(self, noise: Tensor) -> tuple[Tensor, float]:
@@ -147,7 +144,7 @@ class ShapedWeights(_ShapedTensors):
         (stds, gram), noise = self._stds_and_gram(), noise.double()
         _check_factor(stds, gram)
         mean, prior_mean, std = (part.to(noise) for part in (self.mean, self.prior_mean, self.prior_std))
-        shaped, log_det = _shaped_noise(self, noise), factor_log_det(factor_core(stds, gram))
+        shaped, log_det = self._shaped_noise(noise), factor_log_det(factor_core(stds, gram))
         prior_noise = (mean - prior_mean) / std + shaped
         return mean + std * shaped, (prior_noise.square() - noise.square()).sum().item() / 2 - log_det.item()
 
