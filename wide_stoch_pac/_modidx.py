@@ -3251,6 +3251,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'wide_stoch_pac/tables/schema.py'),
                                               'wide_stoch_pac.tables.schema._find_columns': ( '4_library/tables/schema.html#_find_columns',
                                                                                               'wide_stoch_pac/tables/schema.py'),
+                                              'wide_stoch_pac.tables.schema._load_fields': ( '4_library/tables/schema.html#_load_fields',
+                                                                                             'wide_stoch_pac/tables/schema.py'),
                                               'wide_stoch_pac.tables.schema._map_values': ( '4_library/tables/schema.html#_map_values',
                                                                                             'wide_stoch_pac/tables/schema.py'),
                                               'wide_stoch_pac.tables.schema._read_frame': ( '4_library/tables/schema.html#_read_frame',

@@ -229,6 +229,18 @@ def _read_frame(schema: "Schema", frame: pd.DataFrame) -> pd.DataFrame:
             chosen.isetitem(place, _map_values(cells, gap_if_marked).array)
     return chosen
 
+# %% ../../nbs/4_library/tables/schema.ipynb #3e150a91
+def _load_fields(saved: Mapping[str, Any]) -> tuple[tuple[Column, ...], Layout | None, bool]:
+    match saved:
+        case {"columns": list(entries), "layout": layout, "fits_format_1": bool(fits)}:
+            try:
+                columns, layout = tuple(Column(**each) for each in entries), layout and Layout.from_json(layout)
+            except TypeError as error:
+                raise ValueError(f"the saved schema is damaged: {error}") from None
+            if any(c.kind not in LEFT_OUT for c in columns) and len({c.name for c in columns}) == len(columns):
+                return columns, layout, fits
+    raise ValueError("the saved schema is damaged: it needs a list of columns with distinct names")
+
 # %% ../../nbs/4_library/tables/schema.ipynb #2c9e2613
 @dataclass(frozen=True)
 class Schema:
@@ -272,12 +284,4 @@ class Schema:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Schema":
         """The inverse of `to_json`. Anything else is a ValueError."""
-        match saved:
-            case {"columns": list(entries), "layout": layout, "fits_format_1": bool(fits)}:
-                try:
-                    columns, layout = tuple(Column(**each) for each in entries), layout and Layout.from_json(layout)
-                except TypeError as error:
-                    raise ValueError(f"the saved schema is damaged: {error}") from None
-                if any(c.kind not in LEFT_OUT for c in columns) and len({c.name for c in columns}) == len(columns):
-                    return cls(columns, layout, fits)
-        raise ValueError("the saved schema is damaged: it needs a list of columns with distinct names")
+        return cls(*_load_fields(saved))
