@@ -17,8 +17,8 @@ from wide_stoch_pac import fit, load
 from wide_stoch_pac.base.names import BUILT_IN
 from wide_stoch_pac.export import classifier as onnx_classifier
 from wide_stoch_pac.export import columns as onnx_columns
-from wide_stoch_pac.export.classifier import TableInputs
 from wide_stoch_pac.export.graph import Graph
+from wide_stoch_pac.export.inputs import TableInputs
 from wide_stoch_pac.network.activations import by_quadrature
 from wide_stoch_pac.tables.encoding import TableEncoder
 

@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wide_stoch_pac._released.table_readers import read_labelled, read_table
-from wide_stoch_pac.tables.csv_files import write_labels
-from wide_stoch_pac.tables.file_formats import decode
+from wide_stoch_pac.tables.csv_files import decode, write_labels
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 CLEAN = "age,height,city,kind\n31,1.82,Zürich,a\n45,1.6,Köln,b\n27,,Zürich,b\n62,-1250.5,Köln,a\n38,0.125,Köln,a\n"

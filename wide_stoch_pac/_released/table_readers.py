@@ -11,21 +11,14 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from numpy.typing import NDArray
 
 from wide_stoch_pac.cli.flags import as_flag
 from wide_stoch_pac.tables.cells import trim
-from wide_stoch_pac.tables.csv_files import JOIN
-from wide_stoch_pac.tables.file_formats import check_width, read_file
-from wide_stoch_pac.tables.messages import errors_from_file, listed, option_style
-from wide_stoch_pac.tables.schema import Layout
-from wide_stoch_pac.tables.sheet_values import read_labels, read_values
-from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
-from wide_stoch_pac.tables.table_files import (
-    LaterTable,
+from wide_stoch_pac.tables.column_names import (
     column_positions,
     find_column,
     has_index,
@@ -33,9 +26,14 @@ from wide_stoch_pac.tables.table_files import (
     nonempty_positions,
     positions_by_name,
 )
-
-if TYPE_CHECKING:  # reading a table needs no torch
-    from wide_stoch_pac.runs.run import Run
+from wide_stoch_pac.tables.csv_files import JOIN
+from wide_stoch_pac.tables.encoding import TableEncoder
+from wide_stoch_pac.tables.file_formats import check_width, read_file
+from wide_stoch_pac.tables.messages import errors_from_file, listed, option_style
+from wide_stoch_pac.tables.schema import Layout
+from wide_stoch_pac.tables.sheet_values import read_labels, read_values
+from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
+from wide_stoch_pac.tables.table_files import LaterTable
 
 # %% ../../nbs/4_library/released/table_readers.ipynb #d0d685d7
 def _places(sheet: Sheet, like: Sequence[str] = (), label: str | None = None) -> dict[str, int]:
@@ -155,22 +153,20 @@ def read_labelled(
 
 # %% ../../nbs/4_library/released/table_readers.ipynb #655bddd3
 def labelled_without_schema(
-    path: Path, dialect: Dialect, run: "Run | None", label: str | None, text: Sequence[str]
+    path: Path, dialect: Dialect, encoder: TableEncoder | None, label: str | None, text: Sequence[str]
 ) -> LaterTable:
     """A table to verify."""
-    encoder, trained = (run.preprocessor.encoder, run.facts.label) if run else (None, None)
-    label = label or (trained.name if trained else None)
     text = [*text, *(encoder.text_columns if encoder else ())]
     table = read_labelled(path, label=label, text=text, **asdict(dialect))
     return LaterTable(table.x, table.y, {}, table.notes)
 
 
-def new_without_schema(path: Path, dialect: Dialect, run: "Run | None", beside: Sequence[str]) -> LaterTable:
+def new_without_schema(
+    path: Path, dialect: Dialect, encoder: TableEncoder | None, label_position: int, beside: Sequence[str]
+) -> LaterTable:
     """A table to predict."""
     if "" in beside:
         raise ValueError("this run remembers no identifiers; name the column, as in --id COLUMN")
-    encoder, trained = (run.preprocessor.encoder, run.facts.label) if run else (None, None)
-    label_position = trained.position if trained else -1
     like, text = (encoder.columns, encoder.text_columns) if encoder else (None, ())
     table = read_table(path, like=like, text=text, label_position=label_position, beside=beside, **asdict(dialect))
     return LaterTable(table.frame, None, table.beside, table.notes)

@@ -18,14 +18,8 @@ from typing import Any
 
 from wide_stoch_pac.base.files import check_destination, check_writable, reserving, write_file
 from wide_stoch_pac.base.runtime import pick_device
-from wide_stoch_pac.cli.reading import (
-    ProgressPrinter,
-    print_answers,
-    read_to_predict,
-    read_to_train,
-    read_to_verify,
-    say,
-)
+from wide_stoch_pac.cli.output import ProgressPrinter, print_answers, say
+from wide_stoch_pac.cli.reading import read_to_predict, read_to_train, read_to_verify
 from wide_stoch_pac.data.array_files import Data
 from wide_stoch_pac.data.datasets import DATASETS
 from wide_stoch_pac.export.options import check_exportable

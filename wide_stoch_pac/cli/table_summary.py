@@ -35,6 +35,10 @@ def _entry(column: Column, read: pd.DataFrame, given: pd.DataFrame) -> tuple[str
         name += f" ({column.format.replace('%', '')})"
     return _HEADINGS[column.kind], name
 
+
+def _some(entries: list[str], most: int) -> str:
+    return ", ".join(entries[:most]) + (f" and {len(entries) - most:,} more" if len(entries) > most else "")
+
 # %% ../../nbs/4_library/cli/table_summary.ipynb #78a73002
 _TOTALS = {"total", "totals", "sum", "grand total", "subtotal", "average", "mean"}
 
@@ -67,7 +71,7 @@ def _label_copies(read: pd.DataFrame, table: TrainingTable, classes: int) -> Ite
 def describe_table(table: TrainingTable, label_was_named: bool) -> Iterator[str]:
     """The label and its classes, the columns by kind, and those that are left out."""
     counts = Counter[object](table.y.tolist())
-    classes = listed([f"{label!r} ({count:,})" for label, count in counts.most_common()], 6, str)
+    classes = _some([f"{label!r} ({count:,})" for label, count in counts.most_common()], 6)
     default = "" if label_was_named else ", the last; --label chooses another"
     yield f"The label is {table.layout.label!r}{default}."
     groups: dict[str, list[str]] = {f"{len(counts):,} classes": [classes]}
@@ -76,7 +80,7 @@ def describe_table(table: TrainingTable, label_was_named: bool) -> Iterator[str]
         heading, entry = _entry(column, read, table.x)
         groups.setdefault(heading, []).append(entry)
     for heading, entries in groups.items():
-        yield f"  {heading + ':':<16}{listed(entries, 20 if heading == 'left out' else 8, str)}"
+        yield f"  {heading + ':':<16}{_some(entries, 20 if heading == 'left out' else 8)}"
     if any(column.kind in ("row number", "identifier") for column in table.schema.columns):
         yield "Row numbers and identifiers are not features; --keep retains such a column, and --drop removes any."
     for warning in (*_label_warnings(table, counts), *_label_copies(read, table, len(counts))):

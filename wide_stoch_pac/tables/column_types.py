@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
 from difflib import get_close_matches
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -112,16 +113,16 @@ def _identifier_kind(column: Column, cells: Series, first: bool) -> Kind | None:
         read = Cells.of(cells.astype(str))
     numbers = read.numbers[~np.isnan(read.numbers)]
     if not read.words:
-        return identifier_kind(column.name, numbers, first)
+        return cast(Kind | None, identifier_kind(column.name, numbers, first))
     if all(word.isdecimal() and len(word) < 16 for word in read.words):  # 0001, 0002, …
         padded = np.where(read.codes < 0, read.numbers, np.array(read.words, np.float64)[read.codes])
-        return identifier_kind(column.name, padded[~np.isnan(padded)], first)
+        return cast(Kind | None, identifier_kind(column.name, padded[~np.isnan(padded)], first))
     if (len(numbers) or column.kind != "plain") and not is_named_as_identifier(column.name):
         return None
     if 2 * (len(read.words) + len(numbers)) < np.count_nonzero(read.codes >= 0):
         return None
     codes, names = read.categories()
-    return identifier_kind(column.name, codes[codes < len(names) - 1], first)
+    return cast(Kind | None, identifier_kind(column.name, codes[codes < len(names) - 1], first))
 
 # %% ../../nbs/4_library/tables/column_types.ipynb #44766b21
 def _check_names(names: str | Sequence[object] | None, known: Sequence[str], given_as: str) -> set[str]:

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/4_library/tables/identifiers.ipynb #120ca8fa
 import re
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,8 +63,8 @@ def is_named_as_identifier(name: str) -> bool:
     return bool(_NAMELESS.fullmatch(name) or _INDEX.fullmatch(name) or _ID.fullmatch(name))
 
 # %% ../../nbs/4_library/tables/identifiers.ipynb #db4c37c1
-def identifier_kind(name: str, values: NDArray[Any], first: bool) -> Literal["row number", "identifier"] | None:
-    """Whether and how a column names its rows, from its filled cells: numbers as floats, and text as whole codes."""
+def identifier_kind(name: str, values: NDArray[Any], first: bool) -> str | None:
+    """ "row number", "identifier" or None, for a column's filled cells: numbers as floats, and text as whole codes."""
     numeric, nameless = values.dtype.kind == "f", bool(_NAMELESS.fullmatch(name))
     if not len(values) or (numeric and not are_whole(values) and not (nameless and first)):
         return None

@@ -34,10 +34,10 @@ def option_style(write: Callable[[str, object], str]) -> Iterator[None]:
         _OPTION_STYLE.reset(token)
 
 # %% ../../nbs/4_library/tables/messages.ipynb #b7ab41f5
-def listed(items: Iterable[object], most: int = 8, show: Callable[[object], str] = repr) -> str:
-    """The first items, by default in quotation marks, and how many more there are."""
-    shown = [show(item) for item in items]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+def listed(items: Iterable[object]) -> str:
+    """Up to eight items in quotation marks, and how many more there are."""
+    shown = [repr(item) for item in items]
+    return ", ".join(shown[:8]) + (f" and {len(shown) - 8:,} more" if len(shown) > 8 else "")
 
 
 @contextmanager

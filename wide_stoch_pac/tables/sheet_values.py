@@ -20,9 +20,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from wide_stoch_pac.tables.cells import Series, are_words, trim
-from wide_stoch_pac.tables.csv_files import JOIN, SAMPLE_ROWS
+from wide_stoch_pac.tables.decimal_marks import find_decimal_mark
 from wide_stoch_pac.tables.messages import listed, option
-from wide_stoch_pac.tables.schema import Layout, Schema
+from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.sheets import Sheet
 from wide_stoch_pac.tables.value_formats import (
     MISSING,
@@ -32,110 +32,7 @@ from wide_stoch_pac.tables.value_formats import (
     are_codes,
     is_number,
     plain_number,
-    possible_marks,
 )
-
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #d41ffff9
-AmbiguousCells = dict[tuple[str, str], tuple[int, str]]  # for a mark and a column, the first such row and cell
-
-
-def _count_marks(sheet: Sheet, places: Mapping[str, int], usual: str) -> tuple[Counter[str], AmbiguousCells]:
-    """How many cells can be read with only one decimal mark, for each mark, and the cells that can with either."""
-    votes: Counter[str] = Counter()
-    ambiguous: AmbiguousCells = {}
-    for row, record in enumerate(sheet.records):
-        if votes.total() >= SAMPLE_ROWS:
-            break
-        if "." not in record and "," not in record:
-            continue
-        split = record.split(JOIN)
-        for name, place in places.items():
-            if "." not in split[place] and "," not in split[place]:
-                continue
-            cell = trim(split[place]).strip("$€£¥% \xa0")  # an amount is evidence too
-            marks = [mark for mark in NUMBER if NUMBER[mark].fullmatch(cell)]
-            if len(marks) == 2:
-                if cell == trim(split[place]):  # the schema settles an ambiguous amount
-                    ambiguous.setdefault(("." if "." in cell else ",", name), (row, cell))
-            elif marks and (marks[0] in cell or marks[0] == usual):  # 192.168.100.200 proves nothing
-                votes.update(marks)
-    return votes, ambiguous
-
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #8f8a784a
-def _ambiguous(cell: str) -> str:
-    return f"{cell!r} could be a decimal or thousands; pass {option('decimal', '.')} or {option('decimal', ',')}"
-
-
-def has_other_format(sheet: Sheet, layout: Layout) -> bool:
-    """Has the file another separator or format than the one that was trained on? One column shows no separator."""
-    if sheet.converted:
-        return layout.sep is not None or layout.decimal == ","
-    return sheet.width > 1 and sheet.dialect.sep != layout.sep
-
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #deee5a1f
-def find_decimal_mark(sheet: Sheet, places: Mapping[str, int], layout: Layout | None) -> str | None:
-    """The file's decimal mark, or None if no number has a mark."""
-    sep = sheet.dialect.sep
-    usual = "," if sep == ";" else "."
-    votes, ambiguous = _count_marks(sheet, places, usual)
-    if not votes and not ambiguous:
-        return None
-    mark = votes.most_common(1)[0][0] if votes else usual
-    unsettled = [key for key in ambiguous if key[0] != mark] if not votes or mark == sep else []
-    if layout is not None and layout.decimal is not None and (not votes or mark == layout.decimal):
-        then = layout.decimal
-        settled = then != sep or sep == layout.sep
-        if all(name in layout.grouped if each != then else settled for each, name in ambiguous):
-            mark, unsettled = then, []
-        elif mark == "," != then:
-            unsettled = list(ambiguous)
-    if layout is not None and not votes and has_other_format(sheet, layout):
-        points = sep != ";" and layout.decimal != ","
-        unsettled = [key for key in ambiguous if not points or (key[0] == ",") != (key[1] in layout.grouped)]
-        mark = "."
-    if unsettled:
-        row, cell = ambiguous[unsettled[0]]
-        raise sheet.cell_error(row, unsettled[0][1], _ambiguous(cell))
-    if mark == ",":
-        sheet.notes.append(f"Read commas in numbers as decimal marks; {option('decimal')} chooses otherwise.")
-    return mark
-
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #8ee5025f
-def check_ambiguous_cells(sheet: Sheet, name: str, place: int, decimal: str, marks: str) -> None:
-    """Refuse a cell in which one of `marks` can be read in two ways, unless another shows that `decimal` is right."""
-    cells = sheet.column(place)
-    possible = {cell: possible_marks(cell) for cell in dict.fromkeys(cells) if "." in cell or "," in cell}
-    if [decimal] not in possible.values():
-        for cell, found in possible.items():
-            if len(found) == 2 and any(mark in cell for mark in marks):
-                raise sheet.cell_error(cells.index(cell), name, _ambiguous(cell))
-
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #971e7433
-def check_marks(
-    sheet: Sheet,
-    places: Mapping[str, int],
-    schema: Schema,
-    decimal: str | None,
-    numeric: Collection[str],
-    grouped: Collection[str],
-) -> None:
-    """Refuse marks that may have changed their meaning. `decimal`, `numeric` and `grouped` describe the new file."""
-    layout, usual = schema.layout, "," if sheet.dialect.sep == ";" else "."
-    for column in schema.used:
-        name, mark, suspect = column.name, ".", ""
-        if column.kind == "amount" and name not in numeric:
-            mark = column.decimal
-            if decimal not in (None, mark, layout and layout.decimal) and not sheet.converted:
-                suspect = ".,"
-            elif usual != mark if layout is None else has_other_format(sheet, layout):
-                suspect = "." if usual == mark == "." else ".,"
-        elif name in numeric and sheet.converted and layout is not None and has_other_format(sheet, layout):
-            if name in layout.grouped:
-                suspect = ".," if layout.decimal == "," else "."
-            elif name in grouped:
-                suspect = ","
-        if suspect:
-            check_ambiguous_cells(sheet, name, places[name], mark, suspect)
 
 # %% ../../nbs/4_library/tables/sheet_values.ipynb #889ace23
 _TRUTH = {"true": True, "false": False}

@@ -16,8 +16,9 @@ import pandas as pd
 
 from wide_stoch_pac.tables import csv_files
 from wide_stoch_pac.tables.cells import Series, is_categorical, trim
-from wide_stoch_pac.tables.csv_files import JOIN, SAMPLE_ROWS, Rows, filled_length, find_header, is_blank, split_record
-from wide_stoch_pac.tables.file_formats import CONTROL, TypedTable, check_width, decode, normalise_text, read_file
+from wide_stoch_pac.tables.csv_files import CONTROL, JOIN, SAMPLE_ROWS, Rows, is_blank, split_record
+from wide_stoch_pac.tables.file_formats import TypedTable, check_width, read_file
+from wide_stoch_pac.tables.headers import filled_length, find_header
 from wide_stoch_pac.tables.messages import option
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.value_formats import is_number
@@ -128,7 +129,7 @@ def _no_rows(line: int) -> ValueError:
 def _text_sheet(
     data: bytes, given: Dialect, like: Sequence[str], layout: Layout | None, empty_rows: bool, notes: list[str]
 ) -> Sheet:
-    lines, sep = decode(data, given.encoding, notes, layout.encoding if layout else None), given.sep
+    lines, sep = csv_files.decode(data, given.encoding, notes, layout.encoding if layout else None), given.sep
     if sep is None and list(like) == [trim(lines[0])]:
         sep = "\t"  # one named column, whose commas can only be decimal
     rows: Rows = []
@@ -164,7 +165,7 @@ def _cell_texts(column: Series) -> list[str]:
     for cell in dict.fromkeys(cells):
         if found := CONTROL.search(cell):
             raise ValueError(f"row {column.index[cells.index(cell)]} holds the binary code {found[0]!r}; remove it")
-        cleaned[cell] = trim(normalise_text(cell)).encode(errors="replace").decode()
+        cleaned[cell] = trim(csv_files.normalise_text(cell)).encode(errors="replace").decode()
     return [cleaned[cell] for cell in cells]
 
 

@@ -7,91 +7,24 @@ __all__ = ['TrainingTable', 'read_for_training', 'LaterTable', 'read_by_schema']
 
 # %% ../../nbs/4_library/tables/table_files.ipynb #66bbe7ac
 import re
-from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from numpy.typing import NDArray
 
-from wide_stoch_pac.tables.cells import name_key, trim
+from wide_stoch_pac.tables.column_names import column_positions, find_column, has_index, match_columns
 from wide_stoch_pac.tables.column_types import infer_column_types
+from wide_stoch_pac.tables.decimal_marks import check_marks
 from wide_stoch_pac.tables.encoding import CategoricalRule, TableEncoder
 from wide_stoch_pac.tables.messages import errors_from_file, listed, option
 from wide_stoch_pac.tables.schema import LEFT_OUT, Layout, Schema
-from wide_stoch_pac.tables.sheet_values import check_marks, read_labels, read_values
+from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
 from wide_stoch_pac.tables.value_formats import MISSING, is_number
-
-# %% ../../nbs/4_library/tables/table_files.ipynb #0a58a3c7
-def nonempty_positions(sheet: Sheet, start: int = 0) -> list[int]:
-    """The places from `start` on, but for those of columns with neither a name nor a value."""
-    places = list(range(start, sheet.width))
-    if sheet.header and (empty := [p for p in places if not sheet.header[p] and not any(sheet.column(p))]):
-        sheet.notes.append(f"Left out the columns with no name and no values: {listed(p + 1 for p in empty)}.")
-        return sorted(set(places) - set(empty))
-    return places
-
-
-def positions_by_name(names: Sequence[str], places: Sequence[int], needed: Sequence[str] = ()) -> dict[str, int]:
-    """Each name with its place. No name may repeat or, if some are `needed`, none of those."""
-    if repeated := [name for name, count in Counter(names).items() if count > 1 and (not needed or name in needed)]:
-        advice = f"rename one, or pass {option('header', False)}"
-        raise ValueError(f"the header names more than one column {repeated[0]!r}; {advice}")
-    return dict(zip(names, places, strict=True))
-
-
-def column_positions(sheet: Sheet, needed: Sequence[str] = ()) -> dict[str, int]:
-    """The name and the place of each of the file's columns."""
-    places = nonempty_positions(sheet)
-    if sheet.header is None:
-        return {f"column {place + 1}": place for place in places}
-    taken = set(sheet.header)
-    blanks = {place: f"Unnamed: {place}" + ".1" * (f"Unnamed: {place}" in taken) for place in places}
-    return positions_by_name([sheet.header[place] or blanks[place] for place in places], places, needed)
-
-# %% ../../nbs/4_library/tables/table_files.ipynb #80b4f708
-_INDEX_NAME = re.compile(r"(row|line)?[ _]?(id|idx|index|no\.?|nr\.?|number|#)?", re.IGNORECASE)
-
-
-def is_row_count(cells: Sequence[str]) -> bool:
-    """Whether the cells run 0, 1, 2, ... or 1, 2, 3, ..."""
-    return any(all(cell == str(row) for row, cell in enumerate(cells, start)) for start in (0, 1))
-
-
-def has_index(sheet: Sheet) -> bool:
-    """Has the first column no name and no repeats, or does it count the rows under a name such as id, or none?"""
-    if sheet.header is None:
-        return sheet.width > 2 and len(sheet.lines) > 4 and is_row_count(sheet.column(0))
-    if sheet.width > 1 and sheet.header[0] in ("", "Unnamed: 0"):
-        return len(set(sheet.column(0)) - {""}) == len(sheet.lines)
-    return sheet.width > 2 and bool(_INDEX_NAME.fullmatch(sheet.header[0])) and is_row_count(sheet.column(0))
-
-# %% ../../nbs/4_library/tables/table_files.ipynb #98f0a4be
-def match_columns(wanted: Sequence[str], places: dict[str, int]) -> dict[str, int]:
-    """The places of those wanted names that occur, if need be in another case or spacing."""
-    exact = set(map(trim, wanted))
-    spare = Counter(name_key(name) for name in places if name not in exact)
-    alike = {
-        name_key(name): place for name, place in places.items() if name not in exact and spare[name_key(name)] == 1
-    }
-    found = {name: places[trim(name)] if trim(name) in places else alike.pop(name_key(name), None) for name in wanted}
-    return {name: place for name, place in found.items() if place is not None}
-
-
-def find_column(name: str, places: dict[str, int], flag: str) -> str:
-    """The column with this name or, failing that, this number. `flag` is the option that gave it, for the error."""
-    if trim(name) in places:
-        return trim(name)
-    if name.isdecimal() and (numbered := [each for each, place in places.items() if place + 1 == int(name)]):
-        return numbered[0]
-    close = [each for each in places if name_key(each) == name_key(name)] or get_close_matches(name, places, 1)
-    hint = f"did you mean {close[0]!r}?" if close else f"the columns are {listed(places)}"
-    raise ValueError(f"{flag} {name!r} is not a column; {hint}")
 
 # %% ../../nbs/4_library/tables/table_files.ipynb #838e9dde
 _MARKERS, _NO_DIALECT = MISSING - {""}, Dialect()
