@@ -145,10 +145,8 @@ website:
           - section: Data
             contents:
               - 4_library/data/inputs.ipynb
-              - 4_library/data/torch_datasets.ipynb
               - 4_library/data/paths.ipynb
               - 4_library/data/array_files.ipynb
-              - 4_library/data/cifar.ipynb
               - 4_library/data/datasets.ipynb
               - 4_library/data/form.ipynb
               - 4_library/data/adapters.ipynb
@@ -166,7 +164,6 @@ website:
               - 4_library/network/shaped/net.ipynb
               - 4_library/network/modules/body.ipynb
               - 4_library/network/modules/wiring.ipynb
-              - 4_library/network/modules/reinitialisation.ipynb
               - 4_library/network/modules/net.ipynb
               - 4_library/network/modules/checks.ipynb
               - 4_library/network/modules/conversion.ipynb
@@ -177,7 +174,6 @@ website:
               - 4_library/training/surrogate_unit.ipynb
               - 4_library/training/cross_fitting.ipynb
               - 4_library/training/module_prior.ipynb
-              - 4_library/training/quasi_newton.ipynb
               - 4_library/training/shaped_fit.ipynb
               - 4_library/training/shaped_trainer.ipynb
           - section: Certification

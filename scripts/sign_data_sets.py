@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wide_stoch_pac.data import known_sets as known
+from wide_stoch_pac.data import known_sets
 from wide_stoch_pac.data.datasets import load_dataset
 
 if __name__ == "__main__":
     sets = {"MNIST": load_dataset("mnist"), "Fashion-MNIST": load_dataset("fashion-mnist")}
     sets["CIFAR-10"] = load_dataset("cifar-10", data_dir=sys.argv[1] if len(sys.argv) > 1 else None)
-    signatures = {name: known.kept_signatures(torch.from_numpy(data.x)) for name, data in sets.items()}
-    np.savez(Path(known.__file__).with_name("signatures.npz"), **signatures)
+    signatures = {name: known_sets.kept_signatures(torch.from_numpy(data.x)) for name, data in sets.items()}
+    np.savez(Path(known_sets.__file__).with_name("signatures.npz"), **signatures)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from wide_stoch_pac.data import known_sets as known
+from wide_stoch_pac.data import known_sets
 from wide_stoch_pac.experiments.public_tables import TUNING
 
 if __name__ == "__main__":
-    signatures = {name: known.table_signatures(table.load()[0]) for name, table in TUNING.items()}
-    np.savez(Path(known.__file__).with_name("table_signatures.npz"), **signatures)
+    signatures = {name: known_sets.table_signatures(table.load()[0]) for name, table in TUNING.items()}
+    np.savez(Path(known_sets.__file__).with_name("table_signatures.npz"), **signatures)

@@ -1,4 +1,4 @@
-"""The plot, the search's frame, the warnings about idle options, and the scale-free surrogate."""
+"""The plot, the search's frame, the warnings about unused options, and the scale-free surrogate."""
 
 import math
 import warnings
@@ -133,7 +133,7 @@ NONE, FROZEN = SHAPED | {"hidden": "none"}, SHAPED | {"hidden": "frozen", "width
         (SMALL, {"class_weight": {0: 9}}, False),
     ],
 )
-def test_an_option_is_called_idle_exactly_when_it_changes_nothing(base, option, idle):
+def test_an_option_is_called_unused_exactly_when_it_changes_nothing(base, option, idle):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         without, given = (fit(X, Y, **base | more).certificate.bound for more in ({}, option))
@@ -149,7 +149,7 @@ def test_certify_the_estimator_and_a_search_say_so_too():
         CertifiedClassifier(prior="normal", search={"scale": [1, 2]}, **SMALL).fit(X, Y)
 
 
-def test_no_preset_or_stored_row_has_an_idle_option():
+def test_no_preset_or_stored_row_has_an_unused_option():
     rows = [row for make in _EXPERIMENTS.values() for row in make()]
     calls = [{"preset": name, "prior": prior} for name in ("best", "tightest") for prior in (None, "learnt")]
     calls += [call | {"predictor": "fixed"} for call in calls] + [row.options for row in rows]
@@ -177,7 +177,7 @@ def test_the_papers_setting_and_a_given_divisor_take_the_raw_scores(options):
     assert last.kl == pytest.approx(run.history[-1].kl, rel=1e-6)
 
 
-def test_a_model_has_the_whole_bench(tmp_path, monkeypatch):
+def test_a_model_has_its_history_plot_and_warnings(tmp_path, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
     options = {"model": model, "objective": "quad", "inequality": "catoni", "epochs": 2, "draws": 400, "scale": 0.1}
     units = []
