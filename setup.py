@@ -26,7 +26,7 @@ setup(
     package_data={
         package: ["py.typed"],
         f"{package}.mnist": ["*.gz", "MD5SUMS", "NOTICE.md"],
-        f"{package}._released": ["*.toml"],
+        f"{package}._released": ["*.json"],
         f"{package}.report": ["*.jinja", "*.css"],
         f"{package}.data": ["*.npz"],
     },

@@ -6,8 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/4_library/released/paths.ipynb #19351ddc
+import json
 import sys
-import tomllib
 from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -18,7 +18,7 @@ from typing import Any
 
 # %% ../../nbs/4_library/released/paths.ipynb #cd72e400
 _PACKAGE = "wide_stoch_pac"
-_TABLE = tomllib.loads((get_data(f"{_PACKAGE}._released", "paths.toml") or b"").decode())
+_TABLE = json.loads(get_data(f"{_PACKAGE}._released", "paths.json") or b"")
 _MOVED: dict[str, dict[str, str]] = {f"{_PACKAGE}.{path}": names for path, names in _TABLE.items()}
 _PARENTS = {path.rpartition(".")[0] for path in _MOVED}
 

@@ -19,12 +19,12 @@ from ..base.names import BUILT_IN, check_name, name_of
 from ..bounds.charges import CHARGED_OPTIONS, FREE_OPTIONS, list_charges, total
 from ..bounds.chosen_inequality import check_inequality
 from ..bounds.inequalities import Inequality
-from ..bounds.statements import Label
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from wide_stoch_pac.bounds.statements import Label
     from wide_stoch_pac.features.maps import FeatureMap
     from wide_stoch_pac.network.moments import Activation
     from wide_stoch_pac.network.priors import Prior
@@ -96,7 +96,7 @@ def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else value
 
 # %% ../../nbs/4_library/fitting/settings.ipynb #42e03d69
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class _ModelOptions:
     """The predictor and its network."""
 
@@ -105,7 +105,9 @@ class _ModelOptions:
         None, "count", "draws of which a fixed predictor keeps the best; by default 16, or 4 for a model"
     )
     per_class: bool = _option(False, "switch", "also bound the error within every class")
-    class_weight: str | Mapping[Label, float] | None = _option(None, "weights", "how much each class's mistakes count")
+    class_weight: "str | Mapping[Label, float] | None" = _option(
+        None, "weights", "how much each class's mistakes count"
+    )
     model: "str | nn.Module | None" = _option(None, "name", "an architecture in place of the paper's wide network")
     pretrained: bool = _option(False, "switch", "keep the model's own weights, which you state never saw these rows")
     posterior: str = _option("diagonal", "choice", "independent weights, or a covariance fitted to the data")
@@ -119,7 +121,7 @@ class _ModelOptions:
     train_std: bool = _option(False, "switch", "train the stds as well as the means")
 
 # %% ../../nbs/4_library/fitting/settings.ipynb #731a46c7
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class _PriorOptions(_ModelOptions):
     """The prior and the features."""
 
@@ -148,7 +150,7 @@ class _PriorOptions(_ModelOptions):
     )
 
 # %% ../../nbs/4_library/fitting/settings.ipynb #65e07109
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class _Options(_PriorOptions):
     """Every option."""
 
@@ -168,7 +170,7 @@ class _Options(_PriorOptions):
     charge_tuning: bool = _option(
         True, "switch", "on data that our defaults were tuned on, multiply K by what that cost"
     )
-    classes: Sequence[Label] | None = _option(None, "labels", "the label set; by default inferred from the labels")
+    classes: "Sequence[Label] | None" = _option(None, "labels", "the label set; by default inferred from the labels")
     drop: str | Sequence[str] | None = _option(None, "columns", "a table's columns to leave out")
     keep: str | Sequence[str] | None = _option(None, "columns", "columns to use although they look like identifiers")
     search: Mapping[str, Sequence[object]] | None = _option(None, "grid", "values to try for options; K grows to match")
