@@ -11,6 +11,7 @@ import ctypes
 import hashlib
 import platform
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -67,6 +68,28 @@ def torch_stream(stream: str, seed: int | None, device: str | torch.device = "cp
 def normal_like(like: torch.Tensor, generator: torch.Generator | None, *shape: int) -> torch.Tensor:
     """Independent standard normals with the dtype and device of `like`, and its shape unless one is given."""
     return torch.randn(shape or like.shape, dtype=like.dtype, device=like.device, generator=generator)
+
+# %% ../../nbs/4_library/base/runtime.ipynb #0f4e5e0f
+_GLOBAL_GENERATORS = threading.RLock()
+
+
+@contextmanager
+def holding_global_generators(device: str | torch.device = "cpu") -> Iterator[None]:
+    """Keep the library's other threads from the global generators of the CPU and `device`, and put them back after."""
+    gpus = [device] if torch.device(device).type == "cuda" else []
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(gpus, device_type="cuda"):
+        yield
+
+
+@contextmanager
+def seeded_global_generators(generator: torch.Generator) -> Iterator[None]:
+    """Seed torch's global generators, which initialisation and dropout use, from ours, and put them back after."""
+    seed, device = int(torch.randint(2**62, (), generator=generator, device=generator.device)), generator.device
+    with holding_global_generators(device):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+        yield
 
 # %% ../../nbs/4_library/base/runtime.ipynb #13281e1e
 def adds_in_order(tensor: torch.Tensor) -> bool:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..base.runtime import frozen_stream
+from ..base.runtime import frozen_stream, holding_global_generators
 from ..features.maps import apply_features, identity
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/4_library/data/independence.ipynb #a2bbf261
 @contextmanager
-def _restoring_buffers() -> Iterator[None]:
+def _restoring_buffers(device: torch.device | str) -> Iterator[None]:
     """Undo what the block does to any module's buffers and to torch's generator, and refuse it if a buffer moved."""
     thread = threading.get_ident()
     kept: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]] = {}
@@ -39,7 +39,7 @@ def _restoring_buffers() -> Iterator[None]:
 
     moved = False
     try:
-        with register_module_forward_pre_hook(note), torch.random.fork_rng(devices=[]):
+        with register_module_forward_pre_hook(note), holding_global_generators(device):
             yield
     finally:
         for (part, name), (buffer, before) in kept.items():
@@ -72,7 +72,7 @@ def check_independent(fn: Callable[[Tensor], Any], x: Tensor, *, device: torch.d
     if x.ndim == 0 or x.numel() == 0:
         raise ValueError(f"x must hold at least one example, not have shape {tuple(x.shape)}")
     probe = _probe(x)
-    with _restoring_buffers():
+    with _restoring_buffers(device):
         reference = apply_features(fn, probe, device=device)
         sizes = reference.abs().amax(0)
         tolerance = 1e-3 * sizes + _floor(sizes.cpu().numpy(), 1e-4)
