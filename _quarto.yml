@@ -102,6 +102,7 @@ website:
           - section: Foundations
             contents:
               - 4_library/base/checks.ipynb
+              - 4_library/base/doubts.ipynb
               - 4_library/base/names.ipynb
               - 4_library/base/files.ipynb
               - 4_library/base/runtime.ipynb

@@ -103,7 +103,7 @@ def test_noise_sorted_by_label_gains_nothing_from_its_row_numbers(cli):
     assert cli("train", "numbered.csv", "--label", 6, *QUICK)[1] == cli("train", "plain.csv", *QUICK)[1]
     with pytest.warns(UserWarning, match="Column 0 runs like a row number"):
         run = fit(noise.reset_index().to_numpy()[:, :3], noise.y, prior="learnt", **OPTIONS)
-    assert "the certificate is void" in run.summary()
+    assert run.summary().startswith("This certificate may be void")
 
 
 def test_a_file_with_no_header_keeps_its_layout(cli):

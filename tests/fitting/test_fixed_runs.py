@@ -114,7 +114,7 @@ def test_an_oversampled_rare_class_is_warned_of():
     x, y = np.concatenate([X, *[X[:2]] * 8]), np.arange(416) // 2 % 200 == 0
     y[400:] = True
     with pytest.warns(UserWarning, match="16 of one class's 18 rows are duplicates"):
-        assert "void if rows were copied" in fit(x, y, per_class=True, **LEARNT).summary()
+        assert "If rows were copied" in fit(x, y, per_class=True, **LEARNT).summary()
 
 
 def test_what_the_run_cannot_hold_or_check_is_said(tmp_path):

@@ -39,7 +39,7 @@ def recorded(columns, labels, **options):
 @pytest.mark.parametrize("options", [{}, {"drop": "patient_id"}, {"keep": "patient_id"}])
 @pytest.mark.parametrize("spell", [int, "P{:03}".format])
 def test_rows_in_groups_are_recorded(spell, options):
-    for visits, expected in [(1, []), (2, ["repeated rows"]), (4, ["repeated rows"]), (10, ["repeated rows"])]:
+    for visits, expected in [(1, []), (2, ["groups"]), (4, ["groups"]), (10, ["groups"])]:
         columns = {"patient_id": [spell(row // visits) for row in SHUFFLE], "store_id": SHUFFLE % 12, "u": NOISE}
         assert recorded(columns, (NOISE > 0).astype(int), **options) == expected
 

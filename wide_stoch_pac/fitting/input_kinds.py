@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.doubts import Assumption
 from ..base.names import Registry
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
@@ -23,7 +24,6 @@ from ..data.inputs import Examples, as_examples, encode_labels, take
 from ..data.preprocessing import Preprocessor
 from ..features.maps import FeatureMap
 from .settings import Settings
-from ..saved.facts import Assumption
 
 if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.schema import Schema

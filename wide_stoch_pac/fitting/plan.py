@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from ..base.doubts import gathering_doubts, raised_doubts
 from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import Charge, list_charges, total
 from ..certification.arguments import ARGUMENTS
@@ -108,10 +109,11 @@ def _certifiers(
     table_prior = any(isinstance(prior_for(point, data.examples), TablePrior) for point in grid)
     tuning, waived = charge_for_tuning(asked, known_as, table_prior)
     charges = list_charges(declared=asked.prior_candidates, grid=grid[0].search, paid=paid, tuning=tuning)
-    argument, assumptions = ARGUMENTS[grid[0].predictor], (*data.assumptions, *waived)
+    argument, assumptions = ARGUMENTS[grid[0].predictor], (*raised_doubts(), *data.assumptions, *waived)
     return [Certifier(argument, data.classes, found[form][0], charges, assumptions) for form in forms]
 
 # %% ../../nbs/4_library/fitting/plan.ipynb #45256156
+@gathering_doubts()
 def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None = None) -> Plan:
     """The plan for these options of `fit` on this data.
 
@@ -142,6 +144,7 @@ def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None
 
 # %% ../../nbs/4_library/fitting/plan.ipynb #3449f53f
 @own_settings()
+@gathering_doubts()
 def plan_fit(x: object, y: object, options: Mapping[str, Any], **origin: Any) -> Plan:
     """The plan of `fit(x, y, **options)`. A caller that has read or transformed x passes `Data`'s last fields."""
     asked = Settings.of(**options)

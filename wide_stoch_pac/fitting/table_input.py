@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.checks import warn
+from ..base.doubts import Assumption, Doubt, suspect
 from ..data.inputs import Examples, is_frame
 from ..data.known_sets import recognise_table
 from ..data.preprocessing import Preprocessor
 from .input_kinds import Data, Features, InputKind
 from .settings import Settings
-from ..saved.facts import Assumption
-from ..tables.identifiers import count_groups, may_leak, may_name_groups
+from ..tables.identifiers import ABOUT_GROUPS, ABOUT_ROW_NUMBERS, count_groups, may_leak, may_name_groups
 
 if TYPE_CHECKING:  # only tables need pandas
     from pandas import DataFrame
@@ -61,37 +61,27 @@ def _leaking(x: Examples, labels: NDArray[np.int64], dates: Collection[str]) -> 
                 yield str(place)
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #7a94f52d
-def _warned(topic: str, statements: list[str]) -> list[Assumption]:
-    for statement in statements:
-        warn(statement)
-    return [Assumption(topic, statement) for statement in statements]
-
-
-def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Assumption]:
-    """A warning, and the same words for the record, for each column that may give the labels away by its order."""
-    statement = (
-        "Column {} runs like a row number, a batch or a time of entry, and the labels are sorted along it. If that is "
-        "all it is, the certificate is void: remove the column."
-    )
-    return _warned("row number", [statement.format(name) for name in _leaking(x, labels.cpu().numpy(), dates)])
+def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Doubt]:
+    """Raise a doubt for each column that may give the labels away by its order."""
+    because = "column {} runs like a row number, a batch or a time of entry, and the labels are sorted along it"
+    names = _leaking(x, labels.cpu().numpy(), dates)
+    return [suspect(Doubt("row number", because.format(name), ABOUT_ROW_NUMBERS)) for name in names]
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #663c131a
-def _warn_of_groups(frame: "DataFrame", schema: "Schema") -> list[Assumption]:
+def _warn_of_groups(frame: "DataFrame", schema: "Schema") -> list[Doubt]:
     """A warning and an assumption for each identifier that repeats, whether or not it is left out."""
     identifiers = {column.name for column in schema.columns if column.kind in ("row number", "identifier")}
-    statements = []
+    doubts = []
     for name, column in frame.items():
         if str(name) not in identifiers and not may_name_groups(str(name)):
             continue
         numbers, _ = _as_numbers(column)
         filled = numbers[~np.isnan(numbers)]
         if groups := count_groups(filled, str(name) in identifiers):
-            statements.append(
-                f"Column {str(name)!r} looks like an identifier, but has only {groups:,} values in {len(filled):,} "
-                "rows. If the rows come in groups, such as the visits of one patient, they are not independent and the "
-                "certificate is void: keep one row of each group."
-            )
-    return _warned("repeated rows", statements)
+            count = f"{groups:,} values in {len(filled):,} rows"
+            because = f"column {str(name)!r} looks like an identifier, but has only {count}"
+            doubts.append(suspect(Doubt("groups", because, ABOUT_GROUPS)))
+    return doubts
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #66697725
 class ArrayInput(InputKind):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..base.checks import warn
+from ..base.doubts import Assumption, suspect
 from ..base.names import name_of
 from ..bounds.charges import Charge, tuning_on_pictures, tuning_on_tables
 from ..bounds.statements import Label
@@ -20,15 +20,15 @@ from ..data.known_sets import is_table, recognise, recognise_table
 from ..data.preprocessing import is_built_in
 from ..features.scattering import Scattering
 from .settings import Settings
-from ..saved.facts import Assumption, DataFacts
+from ..saved.facts import DataFacts, doubt_of_duplicates
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #0e95e138
 def identify_data(canonical: Examples, labels: Tensor, classes: Sequence[Label]) -> tuple[DataFacts, str | None]:
     """What a record says of the data, and the name of the set that we tuned on, if it is one."""
     hashes = RowHashes.of(canonical)
     summary = DataFacts.of(hashes, labels, classes)
-    if summary.repetition:
-        warn(summary.repetition)
+    if doubt := doubt_of_duplicates(summary):
+        suspect(doubt)
     return summary, recognise(canonical, hashes.rounded) or recognise_table(canonical, hashes.rounded)
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #36470a1c

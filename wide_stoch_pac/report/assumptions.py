@@ -8,12 +8,14 @@ __all__ = ['assumptions']
 # %% ../../nbs/4_library/report/assumptions.ipynb #b44bd5b3
 from collections.abc import Iterator
 
+from ..base.doubts import Assumption, Doubt
 from ..base.names import name_of
 from ..certification.arguments import argument_of
 from ..data.preprocessing import Preprocessor
 from ..network.provenance import Recipe
-from ..saved.facts import Assumption
+from ..saved.facts import doubt_of_duplicates
 from ..saved.record import Record
+from ..tables.identifiers import ABOUT_GROUPS, ABOUT_ROW_NUMBERS
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #c1c32dc1
 def _on_trust(topic: str, claim: str) -> Assumption:
@@ -73,25 +75,41 @@ def _about_the_pictures(steps: Preprocessor) -> Iterator[Assumption]:
         )
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #64f5bb17
-def about_the_split(recipe: Recipe) -> Iterator[Assumption]:
-    """What a split that no hash seeded takes on trust."""
+def about_the_split(recipe: Recipe) -> Iterator[Doubt]:
+    """The doubt about a split that no hash seeded."""
     if recipe.fraction is not None and recipe.data_hash is None:
-        yield Assumption(
+        yield Doubt(
             "row order",
-            "These rows were split by their positions alone, as in earlier releases. If they were sorted or grouped, "
-            "by label or anything else, as pictures in a folder are, the certificate is void: fit the run again.",
+            "the rows were split by their positions alone, as in earlier releases",
+            "It is void if they were sorted or grouped, by label or anything else, as pictures in a folder are. "
+            "Fit the run again.",
         )
 
 
+_ONCE_ASSUMED = {"repeated rows": ("groups", ABOUT_GROUPS), "row number": ("row number", ABOUT_ROW_NUMBERS)}
+
+
+def _implied_doubts(record: Record) -> Iterator[Doubt]:
+    if doubt := doubt_of_duplicates(record.facts.data):
+        yield doubt
+    for item in record.facts.trusted:
+        if item.topic in _ONCE_ASSUMED:
+            (topic, advice), finding = _ONCE_ASSUMED[item.topic], item.statement.rsplit(". If ", 1)[0]
+            yield Doubt(topic, finding[:1].lower() + finding[1:], advice)
+
+
+def doubts_of(record: Record) -> tuple[Doubt, ...]:
+    """Every reason to suspect that the run's certificate is void."""
+    listed = _implied_doubts(record) if record.facts.doubts is None else record.facts.doubts
+    return tuple(dict.fromkeys([*listed, *about_the_split(record.recipe)]))
+
+# %% ../../nbs/4_library/report/assumptions.ipynb #ecd377de
 def unchecked_assumptions(record: Record) -> Iterator[Assumption]:
-    """What this run's certificate rests on beyond what every certificate does."""
-    if repetition := record.facts.data.repetition:
-        yield Assumption("repeated rows", repetition)
-    yield from about_the_split(record.recipe)
+    """What this run's certificate rests on beyond what every certificate does, its doubts apart."""
     yield from _about_the_model(record)
     yield from _about_the_options(record)
     yield from _about_the_pictures(record.preprocessor)
-    yield from record.facts.trusted
+    yield from (item for item in record.facts.trusted if item.topic not in _ONCE_ASSUMED)
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #8d6b823f
 def assumptions(record: Record) -> Iterator[str]:

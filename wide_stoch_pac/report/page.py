@@ -21,7 +21,7 @@ import jinja2
 from ..base.files import check_writable, write_file
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
-from .assumptions import assumptions
+from .assumptions import assumptions, doubts_of
 from .summary import caveats, positive_class, printable, summary_lines
 from ..saved.record import Record
 from ..training.trainer import Epoch
@@ -191,6 +191,7 @@ def render_report(
         history=history,
         wording=argument.wording(claim),
         risk=f"{(100 - 100 * Decimal(str(claim.confidence))).normalize():f}",
+        doubts=doubts_of(record),
         caveats=list(caveats(record)),
         assumptions=list(assumptions(record)),
         steps=list(_steps(claim)),

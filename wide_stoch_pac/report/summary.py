@@ -6,14 +6,16 @@
 __all__ = ['Line', 'positive_class', 'summarise']
 
 # %% ../../nbs/4_library/report/summary.ipynb #95144ca7
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
+from ..base.doubts import Doubt
 from ..bounds.charges import spell_count
 from ..bounds.statements import round_up
 from ..certification.arguments import argument_of
 from ..data.preprocessing import Preprocessor
-from .assumptions import assumptions
+from .assumptions import assumptions, doubts_of
 from ..saved.contents import RunContents
 from ..saved.record import Record
 
@@ -21,6 +23,28 @@ from ..saved.record import Record
 def printable(label: object) -> str:
     """A label or a name, with any character that a terminal would act on spelt out."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(label))
+
+# %% ../../nbs/4_library/report/summary.ipynb #09d8a433
+def reasons(doubts: Sequence[Doubt]) -> str:
+    """The end of "This certificate may be void, …"."""
+    more = [f"for {len(doubts) - 2} more reasons"] if len(doubts) > 3 else []
+    return ", and ".join([f"because {printable(doubt.because)}" for doubt in (doubts[:2] if more else doubts)] + more)
+
+
+def guarantee(record: Record) -> str:
+    """What the certificate promises, after any reason to suspect that it is void."""
+    if not (doubts := doubts_of(record)):
+        return record.certificate.sentence()
+    warning = f"This certificate may be void, {reasons(doubts)}. If it is not void:"
+    return f"{textwrap.fill(warning, 100)}\n{record.certificate.sentence()}"
+
+
+def in_brief(record: Record) -> str:
+    """The guarantee in a few words."""
+    found, topics = record.certificate, dict.fromkeys(printable(doubt.topic) for doubt in doubts_of(record))
+    warning = f"may be void ({', '.join(topics)}); otherwise " if topics else ""
+    proviso = ", by an inequality taken on trust" * found.custom_inequality
+    return f"{warning}error ≤ {round_up(found.bound)} with confidence {found.confidence}{proviso}"
 
 # %% ../../nbs/4_library/report/summary.ipynb #94ea6121
 Line = tuple[str, str, str]  # a name, a value and a remark
@@ -127,5 +151,6 @@ def summarise(run: RunContents) -> str:
     """The text that `wide-stoch-pac train` prints."""
     record = run.record
     table = [f"  {name:<16}{value:>9}   {remark}" for name, value, remark in summary_lines(record)]
-    lines = ["", *table, "", *_TERMS, "", *caveats(record), *assumptions(record)]
-    return "\n".join([record.certificate.sentence(), *map(printable, lines)])
+    advice = dict.fromkeys(doubt.advice for doubt in doubts_of(record))
+    lines = [*advice, "", *table, "", *_TERMS, "", *caveats(record), *assumptions(record)]
+    return "\n".join([guarantee(record), *map(printable, lines)])

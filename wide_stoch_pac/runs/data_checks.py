@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..base.doubts import Doubt
 from ..bounds.charges import TUNED_CANDIDATES
 from ..bounds.family import TUNED_ON_TABLES
 from ..bounds.statements import BaseCertificate
@@ -24,7 +25,7 @@ from ..data.known_sets import recognise, recognise_table
 from ..network.modules.net import ModuleNet
 from .run import Run
 from ..saved.contents import evidence_of
-from ..saved.facts import DataFacts
+from ..saved.facts import DataFacts, doubt_of_duplicates
 
 # %% ../../nbs/4_library/runs/data_checks.ipynb #c456a7ae
 def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterator[Check]:
@@ -38,8 +39,8 @@ def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterato
             yield Check("tuning", None, f"{short} the library's prior for tables on {table}")
 
 # %% ../../nbs/4_library/runs/data_checks.ipynb #39c8a9b0
-def check_data(run: Run, x: Examples, y: object) -> Iterator[Check]:
-    """Is this the data that the run was made from?"""
+def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
+    """Is this the data that the run was made from, and does it raise a doubt that the run could not record?"""
     stated = run.facts.data
     try:
         if len(x) != stated.rows:
@@ -54,8 +55,8 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check]:
     except ValueError as error:
         yield Check("data", False, f"this is other data: {error}")
         return
-    if found.repetition and not stated.repetition:
-        yield Check("repeated rows", None, found.repetition)
+    if not stated.repetition and (doubt := doubt_of_duplicates(found)):
+        yield doubt
     digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"
     yield Check("data", True, f"the fingerprint of all {len(x):,} rows matches{digits}")
     transformed = any(item.topic == "preprocessor" for item in run.facts.trusted)  # the hash was of the raw rows

@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..base.doubts import Doubt
 from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import spell_count
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..features.maps import FeatureMap
-from ..report.assumptions import unchecked_assumptions
-from ..report.summary import printable
+from ..report.assumptions import doubts_of, unchecked_assumptions
+from ..report.summary import printable, reasons
 from .data_checks import check_data, measure_again
 from .file_checks import check_files
 from .loading import OwnActivation, open_run
@@ -30,10 +31,14 @@ from .run import Run
 # %% ../../nbs/4_library/runs/verification.ipynb #df3419a5
 @dataclass(frozen=True)
 class Verification:
-    """The checks, and the verifier's own certificate if it had the data and found nothing wrong."""
+    """The checks, and the verifier's own certificate if it had the data and found nothing wrong.
+
+    A run can pass every check and still have `doubts`, which are about its data and not about its figures.
+    """
 
     checks: tuple[Check, ...]
     certificate: BaseCertificate | None = None
+    doubts: tuple[Doubt, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -46,6 +51,7 @@ class Verification:
     def __str__(self) -> str:
         marks = {True: "ok", False: "FAILED", None: "not checked"}
         lines = [f"{marks[check.passed]:<12}{check.name}: {check.detail}" for check in self.checks]
+        lines += [f"{'IN DOUBT':<12}{doubt.topic}: {doubt.because}. {doubt.advice}" for doubt in self.doubts]
         return "\n".join([*map(printable, lines), "", *_conclusion(self)])
 
 # %% ../../nbs/4_library/runs/verification.ipynb #a12e0d31
@@ -53,9 +59,6 @@ _PROVISOS = {
     ("prior", "features", "activation", "preprocessor"): (
         "It holds only if the prior and the features never saw the certified rows, which was not checked."
     ),
-    ("repeated rows",): "Many rows repeat. If they are copies, or come in groups, the certificate is void.",
-    ("row order",): "The rows were split by position. If they were sorted or grouped, the certificate is void.",
-    ("row number",): "A column may give the labels away by the rows' order. If so, the certificate is void.",
 }
 
 
@@ -64,11 +67,14 @@ def _conclusion(result: Verification) -> Iterator[str]:
         yield "Verification FAILED. Do not rely on this certificate."
         return
     unchecked = {check.name for check in result.checks if check.passed is None}
+    if result.doubts:
+        yield f"This certificate may be void, {reasons(result.doubts)}."
     if (own := result.certificate) is None:
         yield "The run is consistent, but its measured loss was not checked. That needs the data."
     else:
         source, bound = argument_of(own).wording(own).recheck_source, round_up(own.bound)
-        yield f"Verified. From {source}, the verifier's own certificate is {bound}, with confidence {own.confidence}."
+        verdict = "Its figures are right." if result.doubts else "Verified."
+        yield f"{verdict} From {source}, the verifier's own certificate is {bound}, with confidence {own.confidence}."
         yield from (proviso for names, proviso in _PROVISOS.items() if unchecked.intersection(names))
     if any(check.name == "inequality" for check in result.checks):
         instead = "" if own is None else " The verifier used the kl inequality."
@@ -111,7 +117,7 @@ def verify(
     """Check the run saved at `path`. Given the data that `fit` was given, count or sample its mistakes again."""
     target = pick_device(device)
     run, stated = open_run(path, features, activation, runnable=x is not None, model=model)
-    checks, own = check_files(run, stated), None
+    checks, doubts, own = check_files(run, stated), doubts_of(run.record), None
     if x is None:
         checks.append(Check("data", None, "none was given, so its fingerprint was not compared"))
     else:
@@ -119,12 +125,14 @@ def verify(
         if y is None:
             raise ValueError("verifying needs the labels as well as the examples")
         run.net.to(target)
-        checks += [*check_data(run, x, y), *_check_functions(run)]
+        found = [*check_data(run, x, y), *_check_functions(run)]
+        checks += [each for each in found if isinstance(each, Check)]
+        doubts += tuple(each for each in found if isinstance(each, Doubt))
         if Verification(tuple(checks)):
             more, own = measure_again(run, x, y, draws, progress)
             checks += more
     if own is None:
         measured = argument_of(run.certificate).wording(run.certificate).recheck_name
         checks.append(Check(measured, None, "it needs the data" if x is None else "an earlier check failed"))
-    report = Verification((*checks, *_beyond_checking(run)))
+    report = Verification((*checks, *_beyond_checking(run)), doubts=doubts)
     return replace(report, certificate=own) if report else report

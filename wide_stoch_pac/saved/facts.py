@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..base.doubts import Assumption as Assumption
+from ..base.doubts import Doubt
 from ..base.names import BUILT_IN, check_name
 from ..bounds.charges import Charge
 from ..bounds.statements import Label, Tally
@@ -53,16 +55,7 @@ class DataFacts:
     @property
     def repetition(self) -> str | None:
         """What follows from the rows that repeat, if there are enough of them to matter."""
-        if _too_many(self.duplicates, self.rows):
-            count = f"{self.duplicates:,} of the {self.rows:,} rows"
-        elif self.repeated_class is not None:
-            count = f"{self.repeated_class[0]:,} of one class's {self.repeated_class[1]:,} rows"
-        else:
-            return None
-        return (
-            f"{count} are duplicates of another. The certificate assumes independent examples, and is void if rows "
-            "were copied or oversampled."
-        )
+        return None if (doubt := doubt_of_duplicates(self)) is None else doubt.statement
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in encode(self).items() if value is not None}
@@ -70,6 +63,21 @@ class DataFacts:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "DataFacts":
         return decode(dict(saved), cls, "data")
+
+# %% ../../nbs/4_library/saved/facts.ipynb #a9d8a1ee
+def doubt_of_duplicates(data: DataFacts) -> Doubt | None:
+    """The doubt that the duplicates raise, if there are enough of them to matter."""
+    if _too_many(data.duplicates, data.rows):
+        count = f"{data.duplicates:,} of the {data.rows:,} rows"
+    elif data.repeated_class is not None:
+        count = f"{data.repeated_class[0]:,} of one class's {data.repeated_class[1]:,} rows"
+    else:
+        return None
+    advice = (
+        "If rows were copied or oversampled, fit again on the data as it was before that. If separate cases merely "
+        "have the same values, the certificate holds: keep them all, since removing them would make it false."
+    )
+    return Doubt("repeated rows", f"{count} are duplicates of another", advice)
 
 # %% ../../nbs/4_library/saved/facts.ipynb #b838e7e0
 @dataclass(frozen=True)
@@ -79,18 +87,10 @@ class LabelColumn:
     name: str
     position: int
 
-# %% ../../nbs/4_library/saved/facts.ipynb #a31212b1
-@dataclass(frozen=True)
-class Assumption:
-    """Something that the certificate rests on, and that no check could settle."""
-
-    topic: str
-    statement: str
-
 # %% ../../nbs/4_library/saved/facts.ipynb #29c76cc2
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
-    """How a run was made. Version 0.1 recorded no `charges`, `tally` or `trusted`."""
+    """How a run was made. Version 0.1 recorded no `charges`, `tally` or `trusted`, and no release `doubts`."""
 
     sampler: str
     held_out: HeldOut | None
@@ -100,7 +100,8 @@ class RunFacts:
     versions: FrozenJson
     charges: tuple[Charge, ...] | None = None
     tally: Tally | None = None
-    trusted: tuple[Assumption, ...] = ()
+    trusted: tuple[Assumption, ...] = ()  # a doubt that is given among these is moved to `doubts`
+    doubts: tuple[Doubt, ...] | None = field(default_factory=tuple)
     confusion: Confusion | None = None
     calibration: Calibration | None = None
     test_error: float | None = None
@@ -108,9 +109,20 @@ class RunFacts:
     journal: TrainingLog = field(default_factory=TrainingLog)
     extra: FrozenJson = field(default_factory=FrozenJson)
 
+    def __post_init__(self) -> None:
+        if raised := [item for item in self.trusted if isinstance(item, Doubt)]:
+            trusted = tuple(item for item in self.trusted if not isinstance(item, Doubt))
+            vars(self).update(trusted=trusted, doubts=tuple(dict.fromkeys([*(self.doubts or ()), *raised])))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"doubts": None} | state)
+
     def to_json(self) -> dict[str, Any]:
         saved = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("journal", "extra")}
         saved |= {"data": self.data.to_json(), "settings": dict(self.settings), "versions": dict(self.versions)}
+        saved["trusted"] = [Assumption(item.topic, item.statement) for item in (*(self.doubts or ()), *self.trusted)]
+        if self.doubts is None:
+            del saved["doubts"]
         return {**encode(saved), **({"journal": self.journal.to_json()} if self.journal else {}), **self.extra}
 
     @classmethod
@@ -120,8 +132,11 @@ class RunFacts:
         calibration, log = given.pop("calibration", None), given.pop("journal", None)  # these check themselves
         facts = decode({"held_out": None} | given, cls)
         _check_facts(given)
+        doubted = {doubt.statement for doubt in facts.doubts or ()}
         return replace(
             facts,
+            trusted=tuple(item for item in facts.trusted if item.statement not in doubted),
+            doubts=facts.doubts if "doubts" in given else None,
             calibration=None if calibration is None else Calibration.from_json(calibration),
             journal=TrainingLog.from_json(log),
             extra=FrozenJson({name: value for name, value in saved.items() if name not in known}),
