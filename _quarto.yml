@@ -105,6 +105,7 @@ website:
               - 4_library/base/doubts.ipynb
               - 4_library/base/names.ipynb
               - 4_library/base/files.ipynb
+              - 4_library/base/stages.ipynb
               - 4_library/base/runtime.ipynb
               - 4_library/base/precision.ipynb
           - section: Bounds
