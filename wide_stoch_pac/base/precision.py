@@ -65,9 +65,19 @@ def _switch_off_rounding(undo: ExitStack) -> None:
         torch.backends.cudnn.allow_tf32 = False
         _write({("cuda", "all"): "ieee"})
 
+# %% ../../nbs/4_library/base/precision.ipynb #043bcd4b
+def _switch_off_variation(undo: ExitStack) -> None:
+    """Make new tensors float32 and cuDNN repeatable, leaving on `undo` the steps that set them back."""
+    if (dtype := torch.get_default_dtype()) != torch.float32:
+        undo.callback(torch.set_default_dtype, dtype)
+        torch.set_default_dtype(torch.float32)
+    for name, value in (("deterministic", True), ("benchmark", False)):
+        undo.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+        setattr(torch.backends.cudnn, name, value)
+
 # %% ../../nbs/4_library/base/precision.ipynb #d460b5fd
-class _Float32:
-    """Holds the switches at float32 for as long as any thread is inside."""
+class _Switches:
+    """Holds the switches at our values for as long as any thread is inside."""
 
     def __init__(self) -> None:
         self._lock, self._inside, self._undo = threading.Lock(), 0, ExitStack()
@@ -76,6 +86,7 @@ class _Float32:
         with self._lock:
             if not self._inside:
                 _switch_off_rounding(self._undo)
+                _switch_off_variation(self._undo)
             torch.set_float32_matmul_precision("highest")  # on every entry, in case another thread has changed it
             self._inside += 1
 
@@ -86,11 +97,20 @@ class _Float32:
                 self._undo.close()
 
 
-_FLOAT32 = _Float32()
+_SWITCHES = _Switches()
 
+# %% ../../nbs/4_library/base/precision.ipynb #78d21696
+@contextmanager
+def standard_arithmetic() -> Iterator[None]:
+    """Compute in float32 and repeatably, with no autocast. Gradients are left as they are."""
+    with _SWITCHES, ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
+# %% ../../nbs/4_library/base/precision.ipynb #9240dc07
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Compute float32 products in float32, with no autocast and no gradients."""
-    with _FLOAT32, torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with standard_arithmetic(), torch.no_grad():
         yield

@@ -18,6 +18,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from .precision import standard_arithmetic
+
 # %% ../../nbs/4_library/base/runtime.ipynb #7627ff48
 def pick_device(device: str | torch.device = "auto") -> torch.device:
     """The device that "auto", "cpu", "cuda" or "cuda:N" stands for, or a ValueError if it is not there."""
@@ -33,8 +35,8 @@ def pick_device(device: str | torch.device = "auto") -> torch.device:
 # %% ../../nbs/4_library/base/runtime.ipynb #edfbe377
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Ignore the caller's inference mode and default device. As a decorator it is `@own_settings()`."""
-    with ExitStack() as stack:
+    """Ignore the caller's inference mode, precision and default device. As a decorator it is `@own_settings()`."""
+    with standard_arithmetic(), ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         if torch.get_default_device().type != "cpu":

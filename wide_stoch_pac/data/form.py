@@ -96,8 +96,8 @@ class Form:
         return self.shape if self.as_given else tuple(channels_first(blank).shape[1:])
 
     def __call__(self, x: Tensor) -> Tensor:
-        """x in the canonical form. Pictures are float32; other numbers, such as timestamps, may need float64."""
-        x = _reshaped(self, x)
+        """x in the canonical form, on the CPU. Pictures are float32; others, such as timestamps, may need float64."""
+        x = _reshaped(self, x.cpu())
         white_now = _other_white(self, x)
         is_picture = len(self.shape) > 1 and self.white is not None
         x = x.float() if is_picture or x.element_size() <= 2 or x.dtype == torch.float32 else x.double()

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -98,6 +99,7 @@ def deskew(x: Tensor) -> Tensor:
 # %% ../../nbs/2_beyond/06_features.ipynb #7c6c86d5
 FeatureMap = Callable[[Tensor], Tensor | NDArray[Any]]
 FEATURES: Registry[FeatureMap] = Registry("features")
+_CHANGING_MODES = threading.RLock()  # or one thread could put a module back in training mode while another uses it
 
 
 @contextlib.contextmanager
@@ -108,16 +110,20 @@ def in_eval_mode(fn: Callable[[Tensor], Any], device: torch.device) -> Iterator[
     if not isinstance(module, nn.Module):
         yield device, torch.float32
         return
-    modes = [(part, part.training) for part in module.modules()]
     weight = next((weight for weight in module.parameters() if weight.is_floating_point()), None)
     anchor = next(itertools.chain(module.parameters(), module.buffers()), None)
-    try:
-        module.eval()
-        yield device if anchor is None else anchor.device, torch.float32 if weight is None else weight.dtype
-    finally:
-        module.train(modes[0][1])
-        for part, mode in modes:
-            part.training = mode
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(_CHANGING_MODES)
+        modes = [(part, part.training) for part in module.modules()]
+        if not any(mode for _, mode in modes):
+            lock.close()
+        try:
+            module.eval()
+            yield device if anchor is None else anchor.device, torch.float32 if weight is None else weight.dtype
+        finally:
+            module.train(modes[0][1])
+            for part, mode in modes:
+                part.training = mode
 
 
 def _as_rows(output: object, count: int) -> Tensor:
@@ -139,6 +145,16 @@ def _check_finite(rows: Tensor, start: int) -> None:
         raise ValueError(f"the features of example {example} are NaN or infinite; check it and the feature map")
 
 
+def _map_copy(fn: Callable[[Tensor], Any], x: Tensor, device: torch.device, dtype: torch.dtype) -> object:
+    """`fn` of a copy of x on the device, or on the CPU if `fn` uses NumPy or holds tensors there."""
+    try:
+        return fn(x.detach().to(device, dtype, copy=True))
+    except (RuntimeError, TypeError) as error:
+        if device.type != "cuda" or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return fn(x.detach().to("cpu", dtype, copy=True))
+
+
 @torch.no_grad()
 def apply_features(
     fn: Callable[[Tensor], Any], x: Tensor, *, device: torch.device | str, batch_size: int = 256
@@ -154,8 +170,8 @@ def apply_features(
         return result
     with in_eval_mode(fn, torch.device(device)) as (feed_device, feed_dtype):
         for start in range(0, max(len(x), 1), batch_size):
-            chunk = x[start : start + batch_size].detach().to(feed_device, feed_dtype, copy=True)
-            rows = _as_rows(fn(chunk), min(batch_size, len(x) - start))
+            chunk = x[start : start + batch_size]
+            rows = _as_rows(_map_copy(fn, chunk, feed_device, feed_dtype), len(chunk))
             if start == 0:
                 result = torch.empty(len(x), rows.shape[1], dtype=torch.float32, device=device)
             if rows.shape[1] != result.shape[1]:

@@ -7,14 +7,15 @@ __all__ = ['SIGN', 'ERF', 'LEAKY_RELU', 'ABS', 'TANH', 'ACTIVATIONS', 'leaky_rel
            'by_quadrature', 'as_activation', 'gaussian_moments', 'third_moment']
 
 # %% ../../nbs/2_beyond/03_activations.ipynb #ca3debe1
+import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from numpy.polynomial.legendre import leggauss
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base.checks import check_count
 from ..base.names import Registry
@@ -127,6 +128,25 @@ def quadrature_moments(
     """A map from the (mean, std) of a Gaussian Y to the mean and variance of function(Y)."""
     return _Quadrature(function, nodes)
 
+# %% ../../nbs/2_beyond/03_activations.ipynb #3532bba1
+@dataclass(frozen=True)
+class _OnAnyDevice:
+    module: nn.Module
+
+    def __call__(self, y: Tensor) -> Tensor:
+        there = all(part.device == y.device for part in (*self.module.parameters(), *self.module.buffers()))
+        result: Tensor = (self.module if there else copy.deepcopy(self.module).to(y.device))(y)
+        return result
+
+
+def _portable(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return function
+
+
+def given_function(activation: Activation) -> Callable[[Tensor], Tensor]:
+    """The function or the module from which the activation was made."""
+    return activation.function.module if isinstance(activation.function, _OnAnyDevice) else activation.function
+
 # %% ../../nbs/2_beyond/03_activations.ipynb #bbe85990
 def check_elementwise(function: Callable[[Tensor], Tensor]) -> None:
     """Raise a ValueError unless `function` acts on each entry alone, and so couples neither nodes nor examples."""
@@ -147,7 +167,7 @@ def by_quadrature(function: Callable[[Tensor], Tensor], nodes: int | None = None
     """
     if nodes is not None:
         check_count("nodes", nodes, 9)
-    check_elementwise(function)
+    check_elementwise(function := _portable(function))
     return Activation(function, quadrature_moments(function, nodes))
 
 
@@ -159,14 +179,13 @@ ACTIVATIONS: Registry[Activation] = Registry("activation")
 
 def as_activation(activation: str | Activation | Callable[[Tensor], Tensor]) -> Activation:
     """An `Activation` from a name, or from a plain function, whose moments then come from quadrature."""
-    if isinstance(activation, str | Activation):
-        found = ACTIVATIONS[activation]
-    elif callable(activation):
-        found = Activation(activation, quadrature_moments(activation))
-    else:
+    if callable(activation):
+        return by_quadrature(activation)
+    if not isinstance(activation, str | Activation):
         raise ValueError(f"activation must be a name, an Activation or a function, not {activation!r}")
-    check_elementwise(found.function)
-    return found
+    found = ACTIVATIONS[activation]
+    check_elementwise(function := _portable(found.function))
+    return found if function is found.function else replace(found, function=function)
 
 
 def _in_float64(mean: Tensor | float, std: Tensor | float) -> tuple[Tensor, Tensor, torch.dtype]:

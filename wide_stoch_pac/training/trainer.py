@@ -185,7 +185,7 @@ class Trainer:
     def _run_epoch(self, epoch: int) -> Epoch:
         order = torch.randperm(self.m, generator=self.generator, device=self.x.device)
         steps = enumerate(order.tensor_split(self.batches), epoch * self.batches)
-        with torch.no_grad(), torch.autocast(self.x.device.type, enabled=False):
+        with torch.no_grad():
             loss = torch.stack([self.step(rows, step) for step, rows in steps]).double().mean()
             penalty = self._descent.penalty(kl := self.net.kl().double())
             self.net.zero_grad()
