@@ -6,7 +6,7 @@
 __all__ = ['Doubt']
 
 # %% ../../nbs/4_library/base/doubts.ipynb #769c8e1f
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 from .checks import warn
 
 # %% ../../nbs/4_library/base/doubts.ipynb #d2501225
+MAY_BE_VOID = "The certificate may be void"  # how the warning of every doubt begins
+
+
 @dataclass(frozen=True)
 class Assumption:
     """Something that the certificate rests on, and that no check could settle."""
@@ -34,7 +37,14 @@ class Doubt(Assumption):
     advice: str
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "statement", f"The certificate may be void, because {self.because}. {self.advice}")
+        object.__setattr__(self, "statement", f"{MAY_BE_VOID}, because {self.because}. {self.advice}")
+
+# %% ../../nbs/4_library/base/doubts.ipynb #243b2d97
+def with_new_topics(doubts: Iterable[Doubt], others: Iterable[Doubt]) -> tuple[Doubt, ...]:
+    """The doubts, each once, and those of the others that are about something else."""
+    first = dict.fromkeys(doubts)
+    topics = {doubt.topic for doubt in first}
+    return (*first, *(doubt for doubt in others if doubt.topic not in topics))
 
 # %% ../../nbs/4_library/base/doubts.ipynb #5c8d0938
 _RAISED: ContextVar[list[Doubt] | None] = ContextVar("doubts", default=None)

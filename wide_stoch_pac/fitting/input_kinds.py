@@ -20,10 +20,11 @@ from ..base.names import Registry
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
 from ..data.form import Form
-from ..data.inputs import Examples, as_examples, encode_labels, take
+from ..data.inputs import Examples, as_examples, encode_labels, is_frame, take
 from ..data.preprocessing import Preprocessor
 from ..features.maps import FeatureMap
 from .settings import Settings
+from ..saved.facts import LabelColumn
 
 if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.schema import Schema
@@ -41,6 +42,7 @@ class Data:
     schema: "Schema | None" = None  # how a table's columns are read
     known_as: str | None = None  # the data set of our tuning that the rows came from, if they no longer show it
     split_hash: str | None = None  # of the rows before they were transformed
+    label: LabelColumn | None = None
 
     @classmethod
     def of(cls, kind: "InputKind", x: Examples, y: Any, classes: Sequence[Label] | None, **origin: Any) -> "Data":
@@ -139,3 +141,11 @@ def read_examples(x: object, y: object, settings: Settings) -> tuple[InputKind, 
         if not isinstance(kind, type(other)):
             other.refuse_options(settings)
     return kind, *kind.read(x, y, settings)
+
+
+def label_column(x: object, y: object) -> LabelColumn | None:
+    """The column that y names, or else the name of y itself, as that of a column after the table's last."""
+    name = y if isinstance(y, str) else getattr(y, "name", None)
+    if not (is_frame(x) and isinstance(name, str)):
+        return None
+    return LabelColumn(name, list(x.columns).index(name) if isinstance(y, str) else x.shape[1])

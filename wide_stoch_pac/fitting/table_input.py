@@ -67,6 +67,11 @@ def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()
     names = _leaking(x, labels.cpu().numpy(), dates)
     return [suspect(Doubt("row number", because.format(name), ABOUT_ROW_NUMBERS)) for name in names]
 
+
+def examine(data: Data) -> Data:
+    """The data, with any doubt that its rows raise."""
+    return replace(data, assumptions=(*data.assumptions, *warn_of_row_numbers(data.examples, data.labels)))
+
 # %% ../../nbs/4_library/fitting/table_input.ipynb #663c131a
 def _warn_of_groups(frame: "DataFrame", schema: "Schema") -> list[Doubt]:
     """A warning and an assumption for each identifier that repeats, whether or not it is left out."""
@@ -91,7 +96,7 @@ class ArrayInput(InputKind):
         return isinstance(x, Tensor)
 
     def prepare(self, data: Data, settings: Settings) -> Data:
-        return replace(data, assumptions=(*data.assumptions, *warn_of_row_numbers(data.examples, data.labels)))
+        return examine(data)
 
     def default_prior(self, x: Examples, settings: Settings) -> str:
         as_table = x.ndim == 2 and settings.predictor == "fixed" and settings.posterior == "diagonal"

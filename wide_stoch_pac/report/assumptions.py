@@ -6,13 +6,14 @@
 __all__ = ['assumptions']
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #b44bd5b3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from ..base.doubts import Assumption, Doubt
+from ..base.doubts import Assumption, Doubt, with_new_topics
 from ..base.names import name_of
 from ..certification.arguments import argument_of
 from ..data.preprocessing import Preprocessor
-from ..network.provenance import Recipe
+from ..network.provenance import Provenance, Recipe
 from ..saved.facts import doubt_of_duplicates
 from ..saved.record import Record
 from ..tables.identifiers import ABOUT_GROUPS, ABOUT_ROW_NUMBERS
@@ -101,7 +102,17 @@ def _implied_doubts(record: Record) -> Iterator[Doubt]:
 def doubts_of(record: Record) -> tuple[Doubt, ...]:
     """Every reason to suspect that the run's certificate is void."""
     listed = _implied_doubts(record) if record.facts.doubts is None else record.facts.doubts
-    return tuple(dict.fromkeys([*listed, *about_the_split(record.recipe)]))
+    return with_new_topics(listed, about_the_split(record.recipe))
+
+# %% ../../nbs/4_library/report/assumptions.ipynb #36b8d2fc
+_EARLIER = "in an earlier run of this network, "
+
+
+def doubts_for(found: Iterable[Assumption], provenance: Provenance) -> tuple[Doubt, ...]:
+    """The doubts of a new run: those among what was `found` in its data, and those that its network brings."""
+    own = with_new_topics([each for each in found if isinstance(each, Doubt)], about_the_split(provenance.recipe))
+    kept = getattr(provenance, "doubts", ())
+    return with_new_topics(own, [replace(d, because=_EARLIER + d.because.removeprefix(_EARLIER)) for d in kept])
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #ecd377de
 def unchecked_assumptions(record: Record) -> Iterator[Assumption]:

@@ -147,7 +147,7 @@ _TERMS = (
 )
 
 
-def summarise(run: RunContents) -> str:
+def summarise(run: RunContents, *, technical: bool = False) -> str:
     """The text that `wide-stoch-pac train` prints."""
     record = run.record
     table = [f"  {name:<16}{value:>9}   {remark}" for name, value, remark in summary_lines(record)]
