@@ -194,6 +194,8 @@ website:
               - 4_library/saved/training_log.ipynb
               - 4_library/saved/record.ipynb
               - 4_library/saved/contents.ipynb
+              - 4_library/saved/opening.ipynb
+              - 4_library/saved/checksums.ipynb
               - 4_library/saved/storage.ipynb
           - section: Reports
             contents:

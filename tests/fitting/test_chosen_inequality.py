@@ -14,6 +14,7 @@ from wide_stoch_pac.base.names import BUILT_IN
 from wide_stoch_pac.bounds.inequalities import catoni, mcallester, published
 from wide_stoch_pac.bounds.pac_bayes import penalty
 from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.saved.checksums import reseal
 
 X, Y = toy_clusters(300)
 SMALL = {"width": 16, "epochs": 3, "draws": 3000}
@@ -28,6 +29,7 @@ def edit(folder, change):
     record = json.loads((file := folder / "certificate.json").read_text())
     change(record)
     file.write_text(json.dumps(record))
+    reseal(folder)
 
 
 def test_kl_is_the_default_and_stays_format_1(plain):

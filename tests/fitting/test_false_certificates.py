@@ -17,6 +17,7 @@ from torch import nn
 from wide_stoch_pac import CertifiedClassifier, StochasticNet, certify, fit, load, verify
 from wide_stoch_pac.certification.leakage import freeze_prior
 from wide_stoch_pac.data.datasets import load_dataset, toy_clusters
+from wide_stoch_pac.saved.checksums import reseal
 from wide_stoch_pac.training.trainer import Trainer
 
 SMALL = {"width": 16, "epochs": 3, "draws": 1000}
@@ -110,6 +111,7 @@ def test_the_priors_rows_are_refused_even_when_every_pattern_recurs(patterns, tm
 
     record = {name: value for name, value in run.to_json().items() if name != "seen"}  # as version 0.1 saved it
     (tmp_path / "run/certificate.json").write_text(json.dumps(record))
+    reseal(tmp_path / "run")
     with pytest.raises(ValueError, match="without a full record"):
         certify(load(tmp_path / "run").net, run.features(x), y)
 

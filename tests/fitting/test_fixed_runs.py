@@ -19,6 +19,7 @@ from wide_stoch_pac.bounds.statements import Tally
 from wide_stoch_pac.certification.single_draw import redraw
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.runs.loading import read_run
+from wide_stoch_pac.saved.checksums import reseal
 
 X, Y = toy_clusters(400)
 FREE = {"predictor": "fixed", "prior": "normal", "width": 20, "epochs": 30}
@@ -171,6 +172,7 @@ def forge(folder, change):
     forged = replace(run, certificate=certificate, details=replace(run.facts, tally=certificate.tally))
     (folder / "certificate.json").write_text(json.dumps(forged.to_json()))
     (folder / "weights.safetensors").write_bytes(safetensors.torch.save(tensors))
+    reseal(folder)
 
 
 def mean_weights(run, tensors):
@@ -230,6 +232,7 @@ def test_a_careful_forgery_fails(originals, tmp_path, name, change, check, needs
 def test_a_careless_edit_fails_and_does_not_load(originals, tmp_path, edit):
     file = shutil.copytree(originals / "free", tmp_path / "run") / "certificate.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | edit))
+    reseal(file.parent)
     assert not verify(file.parent)
     with pytest.raises(ValueError, match="damaged or edited"):
         load(file.parent)
@@ -239,6 +242,7 @@ def test_an_edited_confusion_matrix_fails(originals, tmp_path):
     file = shutil.copytree(originals / "free", tmp_path / "run") / "certificate.json"
     record = json.loads(file.read_text())
     file.write_text(json.dumps(record | {"confusion": [[i, i, n] for i, n in enumerate(np.bincount(Y).tolist())]}))
+    reseal(file.parent)
     assert [check.name for check in verify(file.parent, X, Y).checks if check.passed is False] == ["confusion"]
 
 

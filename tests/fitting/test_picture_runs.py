@@ -18,6 +18,7 @@ from wide_stoch_pac.bounds.family import FAMILY_CHARGE
 from wide_stoch_pac.data.datasets import load_dataset
 from wide_stoch_pac.features import backbones
 from wide_stoch_pac.pictures.folders import read_pictures
+from wide_stoch_pac.saved.checksums import reseal
 
 QUICK = {"width": 8, "epochs": 1, "draws": 40}
 LEARNT = QUICK | {"prior": "learnt", "prior_epochs": 20}
@@ -177,6 +178,7 @@ def test_an_edited_framing_is_refused(run, tmp_path, edit):
     saved = run.to_json()
     saved["preprocessing"]["pictures"] |= edit
     (tmp_path / "certificate.json").write_text(json.dumps(saved))
+    reseal(tmp_path)
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path)
 

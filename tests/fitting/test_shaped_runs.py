@@ -9,6 +9,7 @@ from wide_stoch_pac import certify, fit, load, verify
 from wide_stoch_pac.fitting import size_limits
 from wide_stoch_pac.fitting.checkpoints import Checkpoints
 from wide_stoch_pac.network.shaped.net import ShapedNet
+from wide_stoch_pac.saved.checksums import reseal
 
 RNG = np.random.RandomState(0)
 LABELS = np.arange(2300) % 3
@@ -75,6 +76,7 @@ def test_a_forged_file_is_not_verified(frozen_run, forgery, tmp_path):
     file, (name, change) = tmp_path / "run" / "weights.safetensors", FORGERIES[forgery]
     tensors = safetensors.torch.load(file.read_bytes())
     file.write_bytes(safetensors.torch.save(tensors | {name: change(tensors[name]).contiguous()}))
+    reseal(file.parent)
     if forgery == "repeated":
         with pytest.raises(ValueError, match="singular"):
             verify(tmp_path / "run")

@@ -22,6 +22,7 @@ from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.report.assumptions import assumptions
 from wide_stoch_pac.report.page import render_report
 from wide_stoch_pac.report.summary import caveats
+from wide_stoch_pac.saved.checksums import reseal
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 SMALL = {"width": 12, "epochs": 3}
@@ -183,6 +184,7 @@ def test_a_run_with_a_custom_function_has_a_report(cli):
 def test_an_edited_run_gets_no_report(screening, cli, edit):
     screening.save("run")
     Path("run/certificate.json").write_text(json.dumps(screening.to_json() | edit))
+    reseal("run")
     status, _, error = cli("report", "run", "page.html")
     assert status == 2 and "damaged" in error and not Path("page.html").exists()
 

@@ -14,7 +14,7 @@ def test_it_opens_whole_and_its_split_is_that_of_its_data(name, x):
     folder = Path(__file__).parents[1] / "format_3" / name
     stated, run = json.loads((folder / "certificate.json").read_text()), load(folder)
     assert stated["format_version"] == 3 and run.certificate.bound == pytest.approx(stated["bound"], abs=1e-10)
-    assert json.dumps(run.to_json() | {"bound": stated["bound"]}) == json.dumps(stated)
+    assert json.dumps(run.record.to_json() | {"bound": stated["bound"]}) == json.dumps(stated)
     verification = verify(folder, x, Y, draws=1000)
     assert verification.certificate is not None
     assert [check.passed for check in verification.checks if check.name == "split's hash"] == [True]

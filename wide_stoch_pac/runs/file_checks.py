@@ -22,6 +22,7 @@ from ..data.preprocessing import Preprocessor
 from ..network.priors import Prior
 from ..network.provenance import Recipe
 from ..network.restoring import prior_agrees
+from .loading import Stated
 from .run import Run
 from ..saved.contents import evidence_of
 from ..saved.record import Record, certificate_keys
@@ -131,9 +132,10 @@ def _or_failed(name: str, check: Callable[[Run], Check], run: Run) -> Check:
         return Check(name, False, f"the record makes no sense here ({error})")
 
 
-def check_files(run: Run, stated: Mapping[str, Any]) -> list[Check]:
+def check_files(run: Run, stated: Stated) -> list[Check]:
     """The checks that need no data. `stated` is certificate.json as it stands."""
     return [
+        stated.checksum,
         _check_arithmetic(run, stated),
         _check_weights(run),
         _or_failed("record", _check_record, run),

@@ -18,6 +18,7 @@ from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import total
 from ..bounds.statements import mismatched_keys
 from ..certification.arguments import argument_of
+from ..certification.measurement import Check
 from ..features.maps import FeatureMap
 from ..network.activations import as_activation
 from ..network.model import Model, ModulePlan
@@ -26,15 +27,10 @@ from ..network.modules.wiring import copy_module
 from ..network.moments import Activation
 from ..network.restoring import restore, restore_module
 from .run import Run
+from ..saved.checksums import check_checksums
+from ..saved.opening import WEIGHTS_FILE, damage_errors
 from ..saved.record import Record, certificate_keys
-from wide_stoch_pac.saved.storage import (
-    RUN_FILES,
-    damage_errors,
-    history_epochs,
-    read_record,
-    read_tensors,
-    weight_faults,
-)
+from ..saved.storage import history_epochs, read_record, read_tensors, weight_faults
 
 # %% ../../nbs/4_library/runs/loading.ipynb #9db7528d
 _T = TypeVar("_T")
@@ -73,15 +69,13 @@ def _network(
     return net
 
 # %% ../../nbs/4_library/runs/loading.ipynb #763e1b61
-@own_settings()
-def open_run(
+def _assemble(
     path: str | os.PathLike[str],
     features: FeatureMap | None,
     activation: OwnActivation | None,
     runnable: bool,
-    model: nn.Module | None = None,
+    model: nn.Module | None,
 ) -> tuple[Run, Mapping[str, Any]]:
-    """A saved run, on the CPU, and what its record states. Unless `runnable`, custom functions may be left out."""
     (record, stated), tensors = read_record(path), read_tensors(path)
     steps, named = record.preprocessor, record.architecture.activation
     function: str | OwnActivation = torch.neg if named == "custom" else named  # a stand-in, which is never run
@@ -91,7 +85,7 @@ def open_run(
     module = _model(path, record.architecture.module, model, runnable)
     stored = {name.removeprefix("network."): tensors[name] for name in tensors if name.startswith("network.")}
     try:
-        with damage_errors(path, RUN_FILES[1]):
+        with damage_errors(path, WEIGHTS_FILE):
             net = _network(record, tensors, function, module)
             history = tuple(history_epochs(tensors["history"]))
             drawn = argument_of(record.certificate).restore(net, stored)
@@ -100,7 +94,38 @@ def open_run(
     split = tensors["split.prior_rows"].numpy() if "split.prior_rows" in tensors else None
     return Run(net, record.certificate, record.classes, steps, history, record.facts, split, drawn), stated
 
+# %% ../../nbs/4_library/runs/loading.ipynb #999b669f
+class Stated(dict[str, Any]):
+    """What certificate.json states, and how the run's files fared against their checksums."""
+
+    def __init__(self, content: Mapping[str, Any], checksum: Check) -> None:
+        super().__init__(content)
+        self.checksum = checksum
+
+
+def _refuse_damage(path: object, checksum: Check) -> None:
+    if checksum.passed is False:
+        raise ValueError(f"{path} is damaged or edited: {checksum.detail}") from None
+
 # %% ../../nbs/4_library/runs/loading.ipynb #7146083c
+@own_settings()
+def open_run(
+    path: str | os.PathLike[str],
+    features: FeatureMap | None,
+    activation: OwnActivation | None,
+    runnable: bool,
+    model: nn.Module | None = None,
+) -> tuple[Run, Stated]:
+    """A saved run, on the CPU, and what its record states. Unless `runnable`, custom functions may be left out."""
+    checksum = check_checksums(path)
+    try:
+        run, stated = _assemble(path, features, activation, runnable, model)
+    except Exception:
+        _refuse_damage(path, checksum)
+        raise
+    return run, Stated(stated, checksum)
+
+
 def read_run(
     path: str | os.PathLike[str],
     *,
@@ -125,7 +150,8 @@ def load(
 ) -> Run:
     """Open a saved run. A feature map, an activation or a model of your own must be passed again."""
     target = pick_device(device)
-    run, stated = open_run(path, features, activation, runnable=True, model=model)
+    _refuse_damage(path, check_checksums(path))
+    run, stated = _assemble(path, features, activation, runnable=True, model=model)
     misstated = mismatched_keys(stated, certificate_keys(run.certificate))
     faults = [f"its {name} does not follow from its other figures" for name in misstated]
     if total(run.charges) != run.certificate.prior_candidates:

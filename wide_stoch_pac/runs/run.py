@@ -31,8 +31,9 @@ from ..network.modules.body import float64_copy
 from ..pictures.folders import PathName, find_pictures
 from ..report.page import render_report, write_report
 from ..report.summary import summarise
+from ..saved.checksums import with_checksum
 from ..saved.contents import RunContents
-from ..saved.storage import save
+from ..saved.storage import save, tensors_of
 from ..training.cross_fitting import Curve
 
 if TYPE_CHECKING:  # the onnx libraries are an extra, and the others are slow to import
@@ -90,7 +91,8 @@ class _Predictor(RunContents):
         check_name("rule", rule, ("sample", "vote"))
         check_count("votes", votes)
         chosen = _class_indices(self, self.features(x), votes if rule == "vote" else 1, seed)
-        return np.asarray(np.take(np.asarray(self.classes), chosen.cpu().numpy()))
+        long = any(len(str(label)) > 100 for label in self.classes)  # NumPy pads each row's text to the longest
+        return np.asarray(np.take(np.array(self.classes, object if long else None), chosen.cpu().numpy()))
 
     def predict_files(
         self, files: PathName | Iterable[PathName], rule: str = "sample", seed: int | None = None, *, votes: int = 51
@@ -164,9 +166,10 @@ class Run(_Predictor, _Reporter):
         """
         return copy.deepcopy(_fixed_network(self, "module")).to(self.net.device)
 
+    @own_settings()
     def to_json(self) -> dict[str, Any]:
         """The content of certificate.json."""
-        return self.record.to_json()
+        return with_checksum(self.record.to_json(), tensors_of(self))
 
     @own_settings()
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

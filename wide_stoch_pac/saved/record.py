@@ -23,6 +23,7 @@ from ..data.inputs import encode_labels
 from ..data.preprocessing import Preprocessor
 from ..network.model import Architecture, ModulePlan
 from ..network.provenance import FORGOTTEN, Recipe, Seen
+from .checksums import WEIGHTS_KEY
 from .codec import decode, encode
 from .facts import DataFacts, RunFacts
 
@@ -38,7 +39,7 @@ def versions() -> dict[str, str]:
 # %% ../../nbs/4_library/saved/record.ipynb #4c9a5dc6
 @dataclass(frozen=True)
 class Record:
-    """The content of certificate.json. `seen` lacks its hashes, which are stored among the tensors."""
+    """The content of certificate.json, but for its checksum. `seen` lacks its hashes, which are among the tensors."""
 
     certificate: BaseCertificate
     facts: RunFacts
@@ -152,7 +153,7 @@ def _read(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Record`."""
     certificate = read_certificate(saved)
     taken = {"format_version", "predictor", "network", "prior", "seen", "classes", "columns", "preprocessing"}
-    taken |= {"activation_values", *certificate_keys(certificate)} - {"tally"}  # which the facts have too
+    taken |= {"activation_values", WEIGHTS_KEY, *certificate_keys(certificate)} - {"tally"}  # which the facts have too
     facts = RunFacts.from_json({name: value for name, value in saved.items() if name not in taken})
     steps, recipe = saved["preprocessing"], Recipe(**saved["prior"])
     check_name("features", steps["features"], [*BUILT_IN["features"], "custom"])

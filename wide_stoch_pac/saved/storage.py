@@ -6,29 +6,27 @@
 __all__ = ['RUN_FILES', 'history_tensor', 'history_epochs', 'weight_faults', 'save', 'read_record', 'read_tensors']
 
 # %% ../../nbs/4_library/saved/storage.ipynb #0ed616ab
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, fields
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from ..base.files import write_folder
 from ..certification.arguments import argument_of
 from ..network.modules.body import drawn_weights
+from .checksums import run_files
 from .codec import decode
 from .contents import RunContents, evidence_of
+from .opening import RECORD_FILE, WEIGHTS_FILE, damage_errors, opened, read_header, read_json
 from .record import NEWEST_FORMAT, Record
 from ..training.trainer import Epoch
 
 # %% ../../nbs/4_library/saved/storage.ipynb #9e2dccee
-RUN_FILES = ("certificate.json", "weights.safetensors")
+RUN_FILES = (RECORD_FILE, WEIGHTS_FILE)
 
 
 def history_tensor(history: Sequence[Epoch]) -> Tensor:
@@ -40,6 +38,18 @@ def history_epochs(rows: Tensor) -> list[Epoch]:
     """The inverse of `history_tensor`."""
     return [Epoch(int(epoch), int(epochs), *rest) for epoch, epochs, *rest in rows.tolist()]
 
+# %% ../../nbs/4_library/saved/storage.ipynb #2d1b50f5
+def tensors_of(run: RunContents) -> dict[str, Tensor]:
+    """What weights.safetensors holds."""
+    tensors = {"history": history_tensor(run.history), **run.net.tensors()}
+    if run.drawn is not None:
+        tensors |= {f"network.{name}": value.clone() for name, value in drawn_weights(run.drawn).items()}
+    if run.prior_rows is not None:
+        tensors["split.prior_rows"] = torch.from_numpy(run.prior_rows)
+    if len(run.net.seen):
+        tensors["split.seen"] = run.net.seen
+    return {name: value.cpu().contiguous() for name, value in tensors.items()}
+
 # %% ../../nbs/4_library/saved/storage.ipynb #fcdaacf6
 def weight_faults(run: RunContents) -> list[str]:
     """Whatever keeps the run's weights from being those that its certificate speaks of."""
@@ -50,52 +60,26 @@ def save(run: RunContents, path: str | os.PathLike[str], *, overwrite: bool = Fa
     """What `Run.save` does."""
     if weight_faults(run) or run.net.prior_digest() != run.net.provenance.seal.prior:
         raise ValueError("the network has changed since it was certified; certify it again before saving")
-    tensors = {"history": history_tensor(run.history), **run.net.tensors()}
-    if run.drawn is not None:
-        tensors |= {f"network.{name}": value.clone() for name, value in drawn_weights(run.drawn).items()}
-    if run.prior_rows is not None:
-        tensors["split.prior_rows"] = torch.from_numpy(run.prior_rows)
-    if len(run.net.seen):
-        tensors["split.seen"] = run.net.seen
-    weights = safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
-    record = json.dumps(run.record.to_json(), indent=2, allow_nan=False) + "\n"
-    write_folder(path, dict(zip(RUN_FILES, (record.encode(), weights), strict=True)), overwrite)
-
-# %% ../../nbs/4_library/saved/storage.ipynb #14a1dbf1
-@contextmanager
-def damage_errors(path: object, part: str) -> Iterator[None]:
-    """Turns whatever a damaged file provokes into one clear error."""
-    try:
-        yield
-    except KeyError as error:
-        raise ValueError(f"{path} is damaged: {part} lacks {error}") from None
-    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RuntimeError, SafetensorError) as error:
-        raise ValueError(f"{path} is damaged or truncated: {part}: {' '.join(str(error).split())}") from None
+    write_folder(path, run_files(run.record.to_json(), tensors_of(run)), overwrite)
 
 # %% ../../nbs/4_library/saved/storage.ipynb #0740ff49
-def _content(path: str | os.PathLike[str], name: str) -> bytes:
-    if not (file := Path(path).expanduser() / name).is_file():
-        raise FileNotFoundError(f"{path} is not a whole saved run: there is no {name} in it")
-    return file.read_bytes()
-
-
 def read_record(path: str | os.PathLike[str]) -> tuple[Record, Mapping[str, Any]]:
     """A saved run's record, whose certificate computes its own bound, and what the file states."""
-    content = _content(path, RUN_FILES[0])
-    with damage_errors(path, RUN_FILES[0]):
-        saved = json.loads(content)
+    with opened(path, RECORD_FILE) as file:
+        saved = read_json(file)
         version = saved["format_version"]
         if type(version) is not int or version < 1:
             raise ValueError(f"format_version is {version!r}")
     if version > NEWEST_FORMAT:
         raise ValueError(f"{path} has format version {version}, newer than this release reads; upgrade wide_stoch_pac")
-    with damage_errors(path, RUN_FILES[0]):
+    with damage_errors(path, RECORD_FILE):
         decode(saved["bound"], float, "bound")
         return Record.from_json(saved), saved
 
 
 def read_tensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """A saved run's tensors."""
-    content = _content(path, RUN_FILES[1])
-    with damage_errors(path, RUN_FILES[1]):
-        return safetensors.torch.load(content)
+    with opened(path, WEIGHTS_FILE) as file:
+        read_header(file)
+        file.seek(0)
+        return safetensors.torch.load(file.read())
