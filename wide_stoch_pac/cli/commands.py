@@ -31,6 +31,7 @@ from wide_stoch_pac.report.page import render_report, report_destination, write_
 from wide_stoch_pac.runs import verification
 from wide_stoch_pac.runs.loading import load, read_run
 from wide_stoch_pac.runs.run import Run
+from wide_stoch_pac.saved.checksums import check_checksums
 from wide_stoch_pac.saved.storage import RUN_FILES
 
 # %% ../../nbs/4_library/cli/commands.ipynb #33295591
@@ -127,7 +128,7 @@ def _train(args: Namespace, options: dict[str, Any], checkpoints: Checkpoints) -
 def verify(args: Namespace, options: dict[str, Any]) -> int:
     """Print each check. The status is 1 if any failed."""
     x = y = None
-    if args.data is not None:
+    if args.data is not None and check_checksums(args.run).passed is not False:  # or the data would get the blame
         x, y = read_to_verify(args, read_run(args.run)[0])
     report = verification.verify(args.run, x, y, progress=partial(ProgressPrinter().stage, "certificate"), **options)
     print(report)

@@ -18,19 +18,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..base.checks import check_count
+from ..base.doubts import Doubt
 from ..base.names import check_name
 from ..base.precision import full_precision
 from ..base.runtime import own_settings, torch_stream
 from ..bounds.charges import Charge
-from ..bounds.statements import Label, round_up
+from ..bounds.statements import Label
 from ..certification.samplers import block_rows, check_sample, sample_tally
 from ..data.inputs import encode_labels
 from ..export.options import export_onnx
 from ..network.model import Model
 from ..network.modules.body import float64_copy
 from ..pictures.folders import PathName, find_pictures
+from ..report.assumptions import doubts_of
 from ..report.page import render_report, write_report
-from ..report.summary import summarise
+from ..report.summary import in_brief, summarise
 from ..saved.checksums import with_checksum
 from ..saved.contents import RunContents
 from ..saved.storage import save, tensors_of
@@ -130,6 +132,11 @@ class _Reporter(RunContents):
         """Each factor of the certificate's K, with its reason."""
         return self.record.charges
 
+    @property
+    def doubts(self) -> tuple[Doubt, ...]:
+        """Each reason to suspect that the certificate is void. Empty if there is none."""
+        return doubts_of(self.record)
+
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page that explains the guarantee. It replaces only an earlier report."""
         write_report(path, render_report(self.record, self.history))
@@ -150,9 +157,9 @@ class _Reporter(RunContents):
 
         return plot_run(self.record, self.history)
 
-    def summary(self) -> str:
-        """The guarantee in a sentence, the figures behind it, and any caveats."""
-        return summarise(self)
+    def summary(self, *, technical: bool = False) -> str:
+        """The guarantee, any doubt about it, the main figures and its assumptions. `technical` adds its terms."""
+        return summarise(self, technical=technical)
 
 # %% ../../nbs/4_library/runs/run.ipynb #421f6b9f
 @dataclass(frozen=True, eq=False, repr=False)
@@ -186,5 +193,4 @@ class Run(_Predictor, _Reporter):
         return export_onnx(path, self.record, self.preprocessor, network, calibration=self.facts.calibration, x=x)
 
     def __repr__(self) -> str:
-        found, proviso = self.certificate, ", by an inequality taken on trust" * self.certificate.custom_inequality
-        return f"<Run: error ≤ {round_up(found.bound)} with confidence {found.confidence}{proviso}>"
+        return f"<Run: {in_brief(self.record)}>"
