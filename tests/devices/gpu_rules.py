@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from gpu_memory import on_gpu, tensors_in
+from torch import Tensor
 
 RULES = defaultdict(list)  # by the name of the function that they apply to
 
@@ -187,21 +186,26 @@ def cudnn_chooses_its_algorithm(call, proceed):
     return result
 
 
-@applies_to("cumsum cumsum_ index_add index_add_ scatter_add scatter_add_ bincount")
+def _occurs(call, times):
+    """Does the call's index name some place this many times?"""
+    dim, index = call.argument(1, "dim"), call.argument(2, "index")
+    places = (index.flatten() if call.name.startswith("index") else index.movedim(dim, -1)).sort().values
+    return bool((places[..., times - 1 :] == places[..., : 1 - times]).any())
+
+
+@applies_to("cumsum cumsum_ bincount index_add index_add_ scatter_add scatter_add_")
 def sums_have_no_order(call, proceed):
-    """These add in no fixed order, which matters but for whole numbers (torch.use_deterministic_algorithms)."""
+    """These add in no fixed order (torch.use_deterministic_algorithms). It shows in three terms that are not whole."""
     result = proceed()
-    if result.is_floating_point() and result.frac().any():
+    if result.is_floating_point() and result.frac().any() and ("add" not in call.name or _occurs(call, 2)):
         result.data.copy_(_jittered(result.data, call))
     return result
 
 
 @applies_to("index_select gather")
 def gradients_of_picking_have_no_order(call, proceed):
-    """So do the gradients of these, which matters for a value that is picked three times (the same list)."""
-    result, dim, index = proceed(), call.argument(1, "dim"), call.argument(2, "index")
-    if result.requires_grad:
-        picks = (index.movedim(dim, -1) if call.name == "gather" else index.flatten()).sort().values
-        if (picks[..., 2:] == picks[..., :-2]).any():
-            result.register_hook(lambda by: _jittered(by, call))
+    """So do the gradients of these (the same list), which shows where a value is picked three times."""
+    result = proceed()
+    if result.requires_grad and _occurs(call, 3):
+        result.register_hook(lambda by: _jittered(by, call))
     return result

@@ -8,10 +8,9 @@ import copy
 import numpy as np
 import pytest
 import torch
+from pretend_gpu import pretend_gpu
 from torch import nn
 from torch.nn import functional
-
-from pretend_gpu import pretend_gpu
 
 only_pretend = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU need not show it, or would not survive")
 
@@ -137,6 +136,7 @@ def test_sums_in_no_fixed_order_do_not_repeat(gpu):
     twice, thrice = (torch.arange(50, device="cuda").repeat(times) for times in (2, 3))
     assert repeats(lambda x: x.index_select(1, twice)) and repeats(lambda x: x[:, thrice])
     assert repeats(lambda x: x.gather(1, twice.expand(2, -1))) and repeats(lambda x: x.round().cumsum(1))
+    assert repeats(lambda x: x.index_add(1, twice[:50], x))
     assert not repeats(lambda x: x.index_select(1, thrice))
     assert not repeats(lambda x: x.gather(1, thrice.expand(2, -1)))
     assert not repeats(lambda x: x.cumsum(1))

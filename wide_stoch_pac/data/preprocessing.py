@@ -138,7 +138,7 @@ class Preprocessor:
     def distorted(self, x: Examples, generator: torch.Generator, device: str | torch.device) -> Tensor:
         """The same for a randomly distorted copy of each picture."""
         if isinstance(x, LazyExamples):
-            return x.map(lambda batch: self.distorted(batch, generator, device), "distorting")
+            return x.map(lambda batch: self.distorted(batch, generator, device), "distorting", random=True)
         return self.transform(distort(self.numbers(x), generator), device)
 
     def __call__(self, x: object, device: str | torch.device = "cpu") -> Tensor:

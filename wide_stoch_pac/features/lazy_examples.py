@@ -7,8 +7,6 @@ __all__ = []
 
 # %% ../../nbs/4_library/features/lazy_examples.ipynb #87cc5f72
 import math
-import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,18 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.stages import map_rows, tracked
+
 # %% ../../nbs/4_library/features/lazy_examples.ipynb #52edefb4
+def _batch_size(shape: tuple[int, ...]) -> int:
+    return min(256, max(1, 2_500_000 // math.prod(shape)))
+
+
 def in_batches(rows: NDArray[np.int64], doing: str, shape: tuple[int, ...] = ()) -> Iterator[NDArray[np.int64]]:
     """The rows, in batches that suit examples of this shape, behind a progress bar that is labelled `doing`."""
-    from tqdm import tqdm
-
-    size = min(256, max(1, 2_500_000 // math.prod(shape)))
-    pause = 0.2 if getattr(sys.stderr, "isatty", bool)() else 5  # a log keeps every redrawing
-    off = bool(os.environ.get("TQDM_DISABLE"))  # tqdm itself looks only once, when it is imported
-    with tqdm(desc=doing, total=len(rows), unit=" rows", delay=2, mininterval=pause, leave=False, disable=off) as bar:
-        for start in range(0, len(rows), size):
-            yield (batch := rows[start : start + size])
-            bar.update(len(batch))
+    size = _batch_size(shape)
+    return tracked([rows[start : start + size] for start in range(0, len(rows), size)], doing)
 
 # %% ../../nbs/4_library/features/lazy_examples.ipynb #57d1219b
 class LazyExamples(ABC):
@@ -62,14 +59,9 @@ class LazyExamples(ABC):
             raise TypeError(f"{type(self).__name__} take a slice or an array of rows; .tensor() gives the numbers")
         return replace(self, rows=chosen)  # type: ignore[type-var]
 
-    def map(self, function: Callable[[Tensor], Tensor], doing: str = "computing features") -> Tensor:
-        """`function` of every batch in canonical form, as one tensor."""
-        result = None
-        for batch in in_batches(np.arange(len(self)), doing, self.shape[1:]):
-            part = function(self[batch].tensor())
-            if result is None:
-                result = part.new_empty(len(self), *part.shape[1:])
-            if part.shape[1:] != result.shape[1:]:
-                raise ValueError("the feature map must return the same number of features for every batch")
-            result[batch[0] : batch[-1] + 1] = part
-        return function(self.tensor()) if result is None else result
+    def map(
+        self, function: Callable[[Tensor], Tensor], doing: str = "computing features", *, random: bool = False
+    ) -> Tensor:
+        """`function` of every batch in canonical form, as one tensor. A checkpoint may keep it, if not `random`."""
+        size, inputs = _batch_size(self.shape[1:]), None if random else lambda: [self.hashes()]
+        return map_rows(lambda batch: function(self[batch].tensor()), len(self), size, doing, inputs)

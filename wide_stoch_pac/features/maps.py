@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..base.names import Registry
+from ..base.stages import map_rows
 
 # %% ../../nbs/2_beyond/06_features.ipynb #30b32bd8
 def identity(x: Tensor) -> Tensor:
@@ -144,17 +145,19 @@ def _check_finite(rows: Tensor, start: int) -> None:
         example = start + int(rows.isfinite().all(1).int().argmin())
         raise ValueError(f"the features of example {example} are NaN or infinite; check it and the feature map")
 
-
-def _map_copy(fn: Callable[[Tensor], Any], x: Tensor, device: torch.device, dtype: torch.dtype) -> object:
-    """`fn` of a copy of x on the device, or on the CPU if `fn` uses NumPy or holds tensors there."""
+# %% ../../nbs/2_beyond/06_features.ipynb #9df65476
+def call_map(fn: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`fn(x)`, on the CPU if `fn` cannot take a GPU's tensor, because it uses NumPy or holds tensors there."""
+    if not x.is_cuda:
+        return fn(x)
     try:
-        return fn(x.detach().to(device, dtype, copy=True))
-    except (RuntimeError, TypeError) as error:
-        if device.type != "cuda" or isinstance(error, torch.OutOfMemoryError):
-            raise
-        return fn(x.detach().to("cpu", dtype, copy=True))
+        return fn(x.clone())
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        return fn(x.cpu())
 
-
+# %% ../../nbs/2_beyond/06_features.ipynb #6e2b6dfc
 @torch.no_grad()
 def apply_features(
     fn: Callable[[Tensor], Any], x: Tensor, *, device: torch.device | str, batch_size: int = 256
@@ -169,17 +172,14 @@ def apply_features(
         _check_finite(result, 0)
         return result
     with in_eval_mode(fn, torch.device(device)) as (feed_device, feed_dtype):
-        for start in range(0, max(len(x), 1), batch_size):
-            chunk = x[start : start + batch_size]
-            rows = _as_rows(_map_copy(fn, chunk, feed_device, feed_dtype), len(chunk))
-            if start == 0:
-                result = torch.empty(len(x), rows.shape[1], dtype=torch.float32, device=device)
-            if rows.shape[1] != result.shape[1]:
-                sizes = f"{result.shape[1]} features for one batch and {rows.shape[1]} for another"
-                raise ValueError(f"the feature map returned {sizes}; it must always return the same number")
-            _check_finite(rows, start)
-            result[start : start + batch_size] = rows
-    return result
+
+        def compute(batch: slice) -> Tensor:
+            chunk = x[batch].detach().to(feed_device, feed_dtype, copy=True)
+            rows = _as_rows(call_map(fn, chunk), len(x[batch]))
+            _check_finite(rows, batch.start)
+            return rows.to(device)
+
+        return map_rows(compute, len(x), batch_size, "computing features", lambda: [x])
 
 # %% ../../nbs/2_beyond/06_features.ipynb #3151a4df
 def _bumps(axis: Tensor, count: int) -> Tensor:

@@ -18,6 +18,7 @@ from ..base.checks import check_count
 from ..base.names import name_of
 from ..base.precision import full_precision
 from ..base.runtime import normal_like, own_settings, torch_stream
+from ..base.stages import tracked
 from ..bounds.pac_bayes import complexity
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
@@ -74,7 +75,7 @@ def shaped_loss(net: ShapedNet | ModuleNet, x: Tensor, labels: Tensor, class_wei
     """The expected 0-1 loss of Gaussian scores, by quadrature: the same every time, and no certificate."""
     generator = torch_stream("gaussian loss", 0, x.device)  # only a body of several layers draws from it
     with full_precision():
-        blocks = zip(x.split(_BLOCK), labels.split(_BLOCK), strict=True)
+        blocks = tracked(list(zip(x.split(_BLOCK), labels.split(_BLOCK), strict=True)), "scoring")
         errors = torch.cat([_errors(net, rows, truth, generator, fine=True) for rows, truth in blocks])
     return (errors.double() * _class_weights(class_weights, labels, net.sizes[-1])[labels]).mean().item()
 
@@ -103,7 +104,7 @@ def _read(trainer: "ShapedTrainer") -> tuple[Tensor, Tensor | None, Tensor]:
     if net.hidden != "none" or net.has_bias:
         features = trainer.x.new_empty(trainer.m, net.head.mean.shape[1])
         spread = torch.empty_like(features) if isinstance(net, ShapedNet) and net.layers else None
-        for start in range(0, trainer.m, _BLOCK // 4):
+        for start in tracked(range(0, trainer.m, _BLOCK // 4), "reading the hidden layer"):
             rows = slice(start, start + _BLOCK // 4)
             features[rows], variance = net.feature_moments(trainer.x[rows], trainer.generator)
             if spread is not None and variance is not None:
@@ -194,7 +195,7 @@ def _train_body(body: Trainer, head: ShapedWeights, epoch: int) -> None:
     batches = [rows for order in orders for rows in order.tensor_split(body.batches)]
     try:
         head.requires_grad_(False)
-        for step, rows in enumerate(batches, (epoch - 1) * len(batches)):
+        for step, rows in enumerate(tracked(batches, f"epoch {epoch + 1}"), (epoch - 1) * len(batches)):
             body.step(rows, step)
     finally:
         body.net.zero_grad()

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..base.checks import check_count
 from ..base.names import Registry
 from ..base.runtime import own_settings, torch_stream
+from ..base.stages import tracked
 from ..bounds.pac_bayes import complexity
 from ..network.model import Model
 from .descent import NormalisedDescent, PaperDescent, training_step
@@ -184,7 +185,7 @@ class Trainer:
     @own_settings()
     def _run_epoch(self, epoch: int) -> Epoch:
         order = torch.randperm(self.m, generator=self.generator, device=self.x.device)
-        steps = enumerate(order.tensor_split(self.batches), epoch * self.batches)
+        steps = enumerate(tracked(order.tensor_split(self.batches), f"epoch {epoch + 1}"), epoch * self.batches)
         with torch.no_grad():
             loss = torch.stack([self.step(rows, step) for step, rows in steps]).double().mean()
             penalty = self._descent.penalty(kl := self.net.kl().double())
@@ -203,7 +204,8 @@ def gaussian_loss(
 ) -> float:
     """The paper's "G Loss": the expected 0-1 loss on (x, labels) if the output were exactly Gaussian."""
     loss, generator = ZeroOne(samples=64), torch_stream("gaussian loss", seed, x.device)
+    batches = list(zip(x.split(500), labels.split(500), strict=True))
     with torch.no_grad():
-        parts = [loss(net, *batch, generator) for batch in zip(x.split(500), labels.split(500), strict=True)]
+        parts = [loss(net, *batch, generator) for batch in tracked(batches, "scoring")]
     each = torch.cat(parts).double()
     return (each if class_weights is None else each * class_weights[labels]).mean().item()
