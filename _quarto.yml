@@ -187,6 +187,7 @@ website:
               - 4_library/certification/single_draw.ipynb
               - 4_library/certification/counting.ipynb
               - 4_library/certification/leakage.ipynb
+              - 4_library/certification/earlier_splits.ipynb
           - section: Saved runs
             contents:
               - 4_library/saved/codec.ipynb

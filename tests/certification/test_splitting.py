@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 from wide_stoch_pac.certification.blindness import split_rows
 
 from wide_stoch_pac import certify, fit, load, verify
-from wide_stoch_pac.certification.splitting import POSITIONAL_SPLITS, split_examples
+from wide_stoch_pac.certification.splitting import POSITIONAL_SPLITS, seeded_split, split_examples
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 1, "epochs": 0, "draws": 100}
 RNG = np.random.RandomState(0)
@@ -105,6 +105,25 @@ def test_a_feature_that_was_fitted_on_the_released_splits_rows_is_not_certified_
         run = fit(memorised, y, prior="learnt", prior_fraction=0.5, predictor="fixed", prior_epochs=20)
     assert np.array_equal(run.prior_rows, own) and run.certificate.bound > 0.45
     assert "sorted or grouped" in " ".join(run.summary().split())
+
+
+@pytest.mark.parametrize("source", ["prior_rows", "split_examples", "an earlier release", "another seed"])
+def test_a_feature_that_was_fitted_on_an_earlier_split_is_doubted(source, forget_split_rows):
+    rng, options = np.random.default_rng(0), {"prior_fraction": 0.5, "predictor": "fixed", "prior_epochs": 20}
+    x, y = rng.normal(size=(400, 4)), rng.integers(2, size=400)
+    if source == "prior_rows":
+        own = (first := fit(x, y, **options)).prior_rows
+        assert not first.doubts
+    elif source == "another seed":
+        with pytest.warns(UserWarning, match="split_rows"):
+            own = split_rows(400, 0.5, 7)[0]
+    else:
+        own = split_examples(x, y, 0.5)[0] if source == "split_examples" else seeded_split(400, 0.5, 0, None)[0]
+    memorised = np.c_[x, DecisionTreeClassifier(random_state=0).fit(x[own], y[own]).predict(x)]
+    with pytest.warns(UserWarning, match="an earlier split"):
+        run = fit(memorised, y, **options)
+    assert run.certificate.bound < 0.5 and [doubt.topic for doubt in run.doubts] == ["earlier split"]
+    assert not fit(np.c_[x, y + rng.normal(size=400)], y, **options).doubts
 
 
 def test_certifying_an_old_runs_network_again_keeps_the_notice_of_its_split(forget_split_rows):

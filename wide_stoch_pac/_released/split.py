@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.checks import warn
-from ..certification.splitting import POSITIONAL_SPLITS, seeded_split
+from ..certification.splitting import POSITIONAL_SPLITS, RECENT_SPLITS, seeded_split
 
 # %% ../../nbs/4_library/released/split.ipynb #92cdd572
 def split_rows(rows: int, fraction: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The split of formats 1 and 2, which sees nothing but the number of rows."""
     warn(
         "split_rows picks the same positions in every file of this length, which voids a certificate if the rows are "
-        "sorted. Only a fit in this same process gives these rows to its prior. To fit a step on the prior's rows, "
-        "use CertifiedClassifier(preprocessor=...); for a loop of your own, use split_examples."
+        "sorted. Only a fit in this same process, with this seed and fraction, gives these rows to its prior. To fit "
+        "a step on them, use CertifiedClassifier(preprocessor=...); for a loop of your own, use split_examples."
     )
     POSITIONAL_SPLITS.add((rows, seed))
+    RECENT_SPLITS.append((rows, seed, None))
     return seeded_split(rows, fraction, seed, None)

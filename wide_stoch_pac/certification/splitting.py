@@ -8,6 +8,7 @@ __all__ = ['seeded_split', 'hash_for_split', 'split_examples']
 # %% ../../nbs/2_beyond/08_splitting.ipynb #47f9c9a0
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -26,16 +27,21 @@ from ..data.inputs import Examples, as_examples, encode_labels, is_frame
 if TYPE_CHECKING:
     from wide_stoch_pac.tables.cells import Series
 
+# %% ../../nbs/2_beyond/08_splitting.ipynb #8d917451
+def split_order(rows: int, seed: int, data_hash: str | None) -> NDArray[np.int64]:
+    """π. Formats 1 and 2 had no `data_hash`."""
+    stream = frozen_stream("split" if data_hash is None else f"split:{data_hash}", seed)
+    return stream.permutation(rows).astype(np.int64)
+
 # %% ../../nbs/2_beyond/08_splitting.ipynb #ff286935
 def seeded_split(
     rows: int, fraction: float, seed: int, data_hash: str | None
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The prior's rows and the certified rows, each in ascending order. Formats 1 and 2 had no `data_hash`."""
+    """The prior's rows and the certified rows, each in ascending order."""
     if rows < MIN_EXAMPLES + 2:
         raise ValueError(f"a learnt prior needs at least {MIN_EXAMPLES + 2} examples, and there are {rows}")
     taken = min(max(2, int(fraction * rows)), rows - MIN_EXAMPLES)
-    stream = frozen_stream("split" if data_hash is None else f"split:{data_hash}", seed)
-    order = stream.permutation(rows).astype(np.int64)
+    order = split_order(rows, seed, data_hash)
     return np.sort(order[:taken]), np.sort(order[taken:])
 
 # %% ../../nbs/2_beyond/08_splitting.ipynb #43d3a332
@@ -89,6 +95,9 @@ def hash_for_split(x: Examples, labels: Tensor) -> str:
     pieces = sorted(hashlib.sha256(piece).digest() for piece in _pieces(x))
     return hashlib.sha256(b"".join(pieces) + _first_seen(labels.cpu().numpy())[1]).hexdigest()
 
+# %% ../../nbs/2_beyond/08_splitting.ipynb #9c6ab852
+RECENT_SPLITS: deque[tuple[int, int, str | None]] = deque(maxlen=16)  # the arguments of split_order
+
 # %% ../../nbs/2_beyond/08_splitting.ipynb #8e82ff4c
 def split_examples(x: Any, y: Any, fraction: float, seed: int = 0) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The rows for a prior that you learn yourself, which are `fraction` of them, and the rows to certify.
@@ -99,7 +108,9 @@ def split_examples(x: Any, y: Any, fraction: float, seed: int = 0) -> tuple[NDAr
         raise ValueError(f"fraction must lie strictly between 0 and 1, not {fraction}")
     examples, y = as_examples(x, y, exact=True)
     canonical = Form.of(examples)(examples) if isinstance(examples, Tensor) else examples
-    return seeded_split(len(examples), fraction, seed, hash_for_split(canonical, encode_labels(y, len(examples))[0]))
+    data_hash = hash_for_split(canonical, encode_labels(y, len(examples))[0])
+    RECENT_SPLITS.append((len(examples), seed, data_hash))
+    return seeded_split(len(examples), fraction, seed, data_hash)
 
 # %% ../../nbs/2_beyond/08_splitting.ipynb #7d6a1001
 POSITIONAL_SPLITS: set[tuple[int, int]] = set()  # each number of rows and seed that `split_rows` has split
@@ -110,7 +121,8 @@ def hash_in_force(data_hash: str, rows: int, seed: int) -> str | None:
     if (rows, seed) not in POSITIONAL_SPLITS:
         return data_hash
     warn(
-        "This program called split_rows, so the prior is given the rows that it chose, by their positions alone. "
-        "If the rows are sorted or grouped, the certificate is void: shuffle them first, or do without split_rows."
+        "This program called split_rows, so the rows are split in its way, by their positions alone. The certificate "
+        "is void if they are sorted or grouped, or if anything was fitted on a larger fraction than prior_fraction. "
+        "For the usual split, fit in a new process that does not call split_rows."
     )
     return None

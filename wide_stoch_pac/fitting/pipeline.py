@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..base.runtime import own_settings
+from ..certification.earlier_splits import check_earlier_splits
 from .certifier import Progress
 from .checkpoints import AnyTrainer, Checkpoints
 from .plan import Plan, plan_fit
@@ -53,8 +54,10 @@ def run_plan(plan: Plan, monitor: Monitor) -> Run:
         monitor.checkpoint.open(plan.job, resume=monitor.resume)
     winner, trained = train_best(plan, monitor.run_trainer)
     warn_of_neglected_classes(trained, plan.data.classes)
+    doubts = check_earlier_splits(trained.net, trained.x, trained.labels, trained.prior_rows)
+    certifier = replace(winner.certifier, assumptions=(*winner.certifier.assumptions, *doubts))
     steps = plan.data.kind.saved_steps(trained.preprocessor, plan.data)
-    return winner.certifier.certify(replace(trained, preprocessor=steps), monitor.progress)
+    return certifier.certify(replace(trained, preprocessor=steps), monitor.progress)
 
 # %% ../../nbs/4_library/fitting/pipeline.ipynb #5714e9b2
 def fit(
