@@ -63,7 +63,7 @@ def estimate_b(
 
 # %% ../../nbs/1_paper/03_gaussian_limit.ipynb #c1cf30bb
 def b_bound(net: StochasticNet, x: Tensor) -> Tensor:
-    """Prop. 1's bound √q·H/Θ^(3/2) on B for each row of x, in float64. Differentiable; infinite where Θ = 0."""
+    """Prop. 1's bound √q·H/Θ^(3/2) on B for each row of x, in float64. Differentiable; infinite if H or Θ is 0."""
     (b, a), outgoing, q = _hidden_law(net, x), net.layers[1].weight, net.sizes[-1]
     mu, sigma = torch.broadcast_tensors(outgoing.mean.double(), outgoing.std.double().abs())
     mean, variance = net.activation.moments(b, a)
