@@ -198,6 +198,7 @@ website:
               - 4_library/saved/opening.ipynb
               - 4_library/saved/checksums.ipynb
               - 4_library/saved/storage.ipynb
+              - 4_library/saved/states.ipynb
           - section: Reports
             contents:
               - 4_library/report/summary.ipynb

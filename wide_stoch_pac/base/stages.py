@@ -42,6 +42,17 @@ def tracked(items: Iterable[_T], doing: str, total: int | None = None) -> Iterat
 Inputs = Callable[[], Iterable[object]]  # tensors, arrays, and values with a faithful repr
 
 
+class Bookmark:
+    """How much of a loop's `total` work is `done`. It starts above 0 if the loop's state was restored."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.done = total, 0
+
+    def advance(self, work: int = 1) -> None:
+        """Count a step that is complete. The state may be kept as it now stands."""
+        self.done += work
+
+
 class Follower:
     """Hears of a job's stages, and may keep their results."""
 
@@ -51,9 +62,9 @@ class Follower:
     def report(self, stage: str, done: int, total: int) -> None:
         """Hear how far one of the stages of `fit`'s `progress` has come."""
 
-    def steps(self, total: int, state: "Mapping[str, Tensor]", generator: "Generator", inputs: Inputs) -> Iterable[int]:
-        """The steps of range(total) that remain. Each may change only the generator and, in place, the `state`."""
-        return range(total)
+    def bookmark(self, total: int, state: "Mapping[str, Tensor]", generator: "Generator", inputs: Inputs) -> Bookmark:
+        """Begin a loop whose steps change only the generator and, in place, the tensors of `state`."""
+        return Bookmark(total)
 
     def batches(self, result: "Tensor", size: int, doing: str, inputs: Inputs) -> Iterable[int]:
         """The first row of each batch of `result` that remains to be filled. Its first batch has been."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..base.precision import full_precision
+from ..base.stages import tracked
 from ..bounds.statements import Tally
 from ..network.model import Elementwise
 from ..network.modules.body import Body, body_allowance, float64_copy
@@ -77,7 +78,7 @@ def evaluate_network(network: nn.Module, x: Tensor, labels: Tensor) -> Evaluatio
     block = max(1 << 17, size, widest) // widest  # small, yet worth a pass over the weights
     predicted, clearance = [], []
     with full_precision():
-        for rows, truth in zip(x.split(block), labels[:, None].split(block), strict=True):
+        for rows, truth in zip(tracked(x.split(block), "counting mistakes"), labels[:, None].split(block), strict=True):
             rows = rows.float().double()
             scores, allowance = with_allowance(exact, rows, rows.new_zeros(()))
             lead = (scores.gather(1, truth) - scores) / (allowance.gather(1, truth) + allowance)

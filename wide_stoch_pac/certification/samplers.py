@@ -17,6 +17,7 @@ from ..base.checks import check_confidence, check_count
 from ..base.names import BUILT_IN, check_name
 from ..base.precision import full_precision
 from ..base.runtime import normal_like, torch_stream
+from ..base.stages import follower
 from ..bounds.certificate import Certificate
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Tally
@@ -79,15 +80,27 @@ def _unreliable(std: Tensor) -> Tensor:
 
 
 def fresh_draws(
-    net: Model, x: Tensor, labels: Tensor, passes: int, generator: torch.Generator, *, by_class: bool = False
+    net: Model,
+    x: Tensor,
+    labels: Tensor,
+    passes: int,
+    generator: torch.Generator,
+    *,
+    by_class: bool = False,
+    skip: int = 0,
 ) -> Iterator[tuple[Tensor, int]]:
-    """Yields (mistakes, predictions) in blocks, with independent noise for each pass, example and node."""
+    """Yields (mistakes, predictions) in blocks, with independent noise for each pass, example and node.
+
+    `skip` leaves out the first blocks, which hold that many predictions, for a count that is being resumed.
+    """
     laws = net.laws()
     block = block_rows(net) if laws else 1000
     for rows, truth in _blocks(x, labels, block):
         first, together = laws[0](rows) if laws else None, block // len(rows)
         for done in range(0, passes, together):
             copies = min(together, passes - done)
+            if (skip := skip - copies * len(rows)) >= 0:
+                continue
             if first is not None:
                 wrong = fresh_mistakes(first, laws[1:], truth, copies, generator)
             else:  # where weights are shared, as in a convolution, nodes are not independent
@@ -123,14 +136,24 @@ def sample_tally(
         draws = net.default_draws() if sampler == "fresh" else 150_000
     check_count("draws", draws)
     check_sample(net, x, labels)
-    run, per_pass = (fresh_draws, len(x)) if sampler == "fresh" else (whole_weight_draws, 1)  # independent terms
+    per_pass = len(x) if sampler == "fresh" else 1  # independent terms
     passes, labels = -(-int(draws) // per_pass), labels.long()
-    wrong, done = labels.new_zeros(net.sizes[-1]), 0
+    wrong = labels.new_zeros(net.sizes[-1])
+
+    def inputs() -> list[object]:  # a fit that was interrupted carries on only with the very same ones
+        return [sampler, x, labels, net.provenance.seal.activation, *net.tensors().values()]
+
+    place = follower().bookmark(passes * len(x), {"wrong": wrong}, generator, inputs)
     with full_precision():
-        for counts, predictions in run(net, x, labels, passes, generator, by_class=True):
-            wrong, done = wrong + counts, done + predictions
+        if sampler == "fresh":
+            blocks = fresh_draws(net, x, labels, passes, generator, by_class=True, skip=place.done)
+        else:
+            blocks = whole_weight_draws(net, x, labels, passes - place.done // len(x), generator, by_class=True)
+        for counts, predictions in blocks:
+            wrong += counts
+            place.advance(predictions)
             if progress is not None:
-                progress(done, passes * len(x))
+                progress(place.done, place.total)
     made = passes * labels.bincount(minlength=net.sizes[-1])
     return Tally(tuple(wrong.tolist()), tuple(made.tolist())), passes * per_pass
 

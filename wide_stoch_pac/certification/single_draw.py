@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..base.precision import full_precision
 from ..base.runtime import frozen_stream
+from ..base.stages import tracked
 from ..bounds.binomial import binomial_limit
 from ..bounds.fixed_certificate import FixedCertificate
 from ..bounds.statements import Label, Tally
@@ -88,7 +89,7 @@ def _screen(
     wrong, done = {draw: labels.new_zeros(classes) for draw in remaining}, 0
     while len(remaining) > 1:
         upto = min(len(x), max(_FIRST_ROWS, 2 * done))
-        for chosen in order[done:upto].split(512):
+        for chosen in tracked(order[done:upto].split(512), f"comparing {len(remaining)} networks"):
             rows, truth = shared(x[chosen].float()), labels[chosen]
             for draw, network in remaining.items():
                 wrong[draw].index_add_(0, truth, mistakes(network(rows), truth).long())

@@ -6,25 +6,26 @@
 __all__ = ['Checkpoints']
 
 # %% ../../nbs/4_library/fitting/checkpoints.ipynb #cd6b0543
-import hashlib
 import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from ..base.files import check_writable, write_file
+from ..base.stages import Bookmark, Inputs, tracked
 from ..network.modules.net import ModuleNet
+from ..saved.checksums import json_checksum
+from ..saved.record import versions
+from ..saved.states import digest_of, read_state, restore_state, state_bytes
 from ..saved.storage import history_epochs, history_tensor
 from ..training.module_prior import ModulePriorTrainer
 from ..training.shaped_trainer import ShapedTrainer
@@ -37,40 +38,18 @@ RunTrainer = Callable[[AnyTrainer, str], None]  # runs a trainer, given its stag
 
 def _identity(trainer: AnyTrainer) -> Tensor:
     """A digest of the trainer's rows, prior and schedule."""
-    digest = hashlib.sha256(repr((trainer.epochs, trainer.batches, trainer.lr)).encode())
+    text = repr((trainer.epochs, trainer.batches, trainer.lr))
     if isinstance(trainer.net, ModuleNet):  # whose architecture no option spells out
-        digest.update(repr(trainer.net.provenance.seal.activation).encode())
-    for tensor in (*trainer.x.split(4096), trainer.labels, *trainer.net.buffers()):
-        digest.update(np.ascontiguousarray(tensor.detach().cpu()).data)
-    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
-
-# %% ../../nbs/4_library/fitting/checkpoints.ipynb #2ea49c13
-def _snapshot(trainer: AnyTrainer, identity: Tensor) -> bytes:
-    assert trainer.generator is not None
-    state = {**trainer.state(), "generator": trainer.generator.get_state(), "history": history_tensor(trainer.history)}
-    state["identity"] = identity
-    return safetensors.torch.save({name: value.detach().cpu().clone() for name, value in state.items()})
-
-
-@torch.no_grad()
-def _restore(trainer: AnyTrainer, file: Path, identity: Tensor) -> None:
-    assert trainer.generator is not None
-    try:
-        saved = safetensors.torch.load(file.read_bytes())
-        if not torch.equal(saved["identity"], identity):
-            raise ValueError(f"cannot resume {file.parent}: it was made with other rows, features or prior")
-        for name, value in trainer.state().items():
-            value.copy_(saved[name])
-        trainer.generator.set_state(saved["generator"])
-        trainer.history = history_epochs(saved["history"])
-    except (SafetensorError, KeyError, RuntimeError):
-        raise ValueError(f"the checkpoint {file} is damaged; delete it to repeat that stage") from None
+        text += repr(trainer.net.provenance.seal.activation)
+    return digest_of([text, trainer.x, trainer.labels, *trainer.net.buffers()], shapes=False)
 
 # %% ../../nbs/4_library/fitting/checkpoints.ipynb #d3b2d6d1
 def _check_same_job(file: Path, job: dict[str, Any], resume: bool) -> None:
     try:
         earlier = dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError):
+        if earlier.pop("checksum", None) not in (None, json_checksum(earlier)):
+            raise ValueError
+    except (ValueError, TypeError, RecursionError, MemoryError):
         raise ValueError(f"the checkpoint {file.parent} is damaged; delete it to start again") from None
     if not resume:
         raise FileExistsError(f"{file.parent} holds an unfinished run; resume it, or delete it to start again")
@@ -78,8 +57,11 @@ def _check_same_job(file: Path, job: dict[str, Any], resume: bool) -> None:
         raise ValueError(f"cannot resume {file.parent}: it was made with different {', '.join(changed)}")
 
 # %% ../../nbs/4_library/fitting/checkpoints.ipynb #afc0e3de
+_MOST_BYTES_A_SECOND = 20_000_000
+
+
 class Checkpoints:
-    """A folder of training states, written at the end of an epoch, at most once in `every` seconds.
+    """A folder of a fit's states, written after an epoch or a step, at most once in `every` seconds.
 
     Nothing is written during the first `patience` seconds, so that a short job leaves no files behind.
     """
@@ -98,28 +80,96 @@ class Checkpoints:
             _check_same_job(self._job_file, job, resume)
         elif not self.patience:
             check_writable(self.folder)
-        self._job, self._stages = job, 0
+        self._job, self._stages = job, Counter[str]()
         self._opened, self._written = time.monotonic(), -math.inf
+
+    def _next_file(self, kind: str) -> Path:
+        self._stages[kind] += 1
+        return self.folder / f"stage-{kind}{self._stages[kind]}.safetensors"
+
+    def _due(self, since: float) -> bool:
+        return time.monotonic() >= max(since + self.every, self._opened + self.patience)
+
+    def begin(self) -> None:
+        """Mark the folder as this job's, so that there is something to resume."""
+        if not self.exists():
+            self._clear()  # of what a job left whose deletion was itself cut short
+            job = json.loads(json.dumps(self._job))
+            write_file(self._job_file, json.dumps(job | {"checksum": json_checksum(job)}).encode())
+
+    def _write(self, file: Path, state: Mapping[str, Tensor], identity: Tensor) -> None:
+        self.begin()
+        write_file(file, state_bytes({**state, "identity": identity}))
+        self._written = time.monotonic()
+
+    def _read(self, file: Path) -> dict[str, Tensor] | None:
+        return read_state(file) if self.exists() and file.exists() else None
 
     def follow(self, trainer: AnyTrainer) -> Iterator[Epoch]:
         """Run the job's next trainer from where its checkpoint left off, keeping that up to date."""
-        self._stages += 1
-        file = self.folder / f"stage-{self._stages}.safetensors"
-        identity = cache(partial(_identity, trainer))
-        if self.exists() and file.exists():
-            _restore(trainer, file, identity())
+        assert trainer.generator is not None
+        file, identity = self._next_file(""), cache(partial(_identity, trainer))
+        if saved := self._read(file):
+            if not torch.equal(saved["identity"], identity()):
+                raise ValueError(f"cannot resume {file.parent}: it was made with other rows, features or prior")
+            restore_state(file, saved, trainer.state(), trainer.generator)
+            trainer.history = history_epochs(saved["history"])
         for epoch in trainer:
-            now = time.monotonic()
-            due = now - self._written >= self.every or epoch.epoch == epoch.epochs
-            if due and now - self._opened >= self.patience:
-                write_file(file, _snapshot(trainer, identity()))
-                write_file(self._job_file, json.dumps(self._job).encode())
-                self._written = now
+            if self._due(-math.inf if epoch.epoch == epoch.epochs else self._written):
+                place = {"generator": trainer.generator.get_state(), "history": history_tensor(trainer.history)}
+                self._write(file, trainer.state() | place, identity())
             yield epoch
+
+    def batches(self, result: Tensor, size: int, doing: str, inputs: Inputs) -> Iterator[int]:
+        """Restore the rows of the job's next features that were kept, and keep the others as they are computed."""
+        name, kept = self._next_file("rows"), size
+        identity = cache(lambda: digest_of([versions(), size, result[:size], *inputs()]))
+        keeps = "custom" not in [self._job.get("features"), *(self._job.get("search") or {}).get("features", ())]
+
+        def piece(start: int) -> Path:
+            return name.with_stem(f"{name.stem}-{start}")
+
+        while (saved := self._read(piece(kept))) and torch.equal(saved["identity"], identity()):
+            result[kept : kept + len(saved["rows"])] = saved["rows"].to(result.device)
+            kept += len(saved["rows"])
+        since = time.monotonic()
+        for start in tracked(range(kept, len(result), size), doing):
+            yield start
+            if keeps and self._due(since):
+                rows = result[kept : start + size]
+                if keeps := rows.nbytes <= _MOST_BYTES_A_SECOND * max(time.monotonic() - since, 1):
+                    self._write(piece(kept), {"rows": rows}, identity())
+                    kept, since = kept + len(rows), self._written
+
+    def _clear(self) -> None:
+        for file in [*self.folder.glob("stage-*.safetensors"), *self.folder.glob(".*.draft-*")]:
+            file.unlink(missing_ok=True)
 
     def remove(self) -> None:
         """Delete the checkpoints, and their folder if nothing else is in it."""
-        for file in [self._job_file, *self.folder.glob("stage-*.safetensors"), *self.folder.glob(".*.draft-*")]:
-            file.unlink(missing_ok=True)
+        self._job_file.unlink(missing_ok=True)
+        self._clear()
         with suppress(OSError):
             self.folder.rmdir()
+
+# %% ../../nbs/4_library/fitting/checkpoints.ipynb #e2d3482d
+class KeptBookmark(Bookmark):
+    """The place in a job's next loop, restored from its checkpoints and kept in them."""
+
+    def __init__(
+        self, store: Checkpoints, total: int, state: Mapping[str, Tensor], generator: torch.Generator, inputs: Inputs
+    ) -> None:
+        super().__init__(total)
+        self._store, self._state, self._generator, self._file = store, state, generator, store._next_file("loop")
+        start = generator.get_state()
+        self._identity = cache(lambda: digest_of([versions(), total, start, *inputs()]))
+        if (saved := store._read(self._file)) and torch.equal(saved["identity"], self._identity()):
+            restore_state(self._file, saved, state, generator)
+            self.done = int(saved["done"])
+        self._began = time.monotonic()
+
+    def advance(self, work: int = 1) -> None:
+        super().advance(work)
+        if self._store._due(self._began if self.done == self.total else max(self._began, self._store._written)):
+            place = {"generator": self._generator.get_state(), "done": torch.tensor(self.done)}
+            self._store._write(self._file, {**self._state, **place}, self._identity())

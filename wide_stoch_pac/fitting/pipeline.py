@@ -8,14 +8,17 @@ __all__ = ['fit']
 # %% ../../nbs/4_library/fitting/pipeline.ipynb #1609fca2
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Generator, Tensor
+
 from ..base.runtime import own_settings
+from ..base.stages import NOBODY, Bookmark, Follower, Inputs, followed_by
 from ..certification.earlier_splits import check_earlier_splits
 from .certifier import Progress
-from .checkpoints import AnyTrainer, Checkpoints
+from .checkpoints import AnyTrainer, Checkpoints, KeptBookmark
 from .plan import Plan, plan_fit
 from .posterior import warn_of_neglected_classes
 from .search import train_best
@@ -28,21 +31,39 @@ _MOST_NATS_PER_ROW = 10
 
 
 @dataclass(frozen=True)
-class Monitor:
-    """Reports a fit's progress and keeps its checkpoints. The fields are `fit`'s arguments of the same names."""
+class Monitor(Follower):
+    """Reports a fit's progress and keeps its checkpoints. The first fields are `fit`'s arguments of those names."""
 
     callback: Callable[[Epoch], object] | None = None
     progress: Progress | None = None
     checkpoint: Checkpoints | None = None
     resume: bool = False
+    announce: Callable[[str], object] | None = None
+
+    def note(self, text: str) -> None:
+        if self.announce is not None:
+            self.announce(text)
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        if self.progress is not None:
+            with followed_by(NOBODY):  # whatever the user computes here is no stage of this fit
+                self.progress(stage, done, total)
+
+    def bookmark(self, total: int, state: Mapping[str, Tensor], generator: Generator, inputs: Inputs) -> Bookmark:
+        if self.checkpoint is None:
+            return Bookmark(total)
+        return KeptBookmark(self.checkpoint, total, state, generator, inputs)
+
+    def batches(self, result: Tensor, size: int, doing: str, inputs: Inputs) -> Iterable[int]:
+        return (self.checkpoint or NOBODY).batches(result, size, doing, inputs)
 
     def run_trainer(self, trainer: AnyTrainer, stage: str) -> None:
         """Run a trainer to its end."""
         for epoch in trainer if self.checkpoint is None else self.checkpoint.follow(trainer):
-            if self.progress is not None:
-                self.progress(stage, epoch.epoch, epoch.epochs)
+            self.report(stage, epoch.epoch, epoch.epochs)
             if self.callback is not None and stage == "posterior":
-                self.callback(epoch)
+                with followed_by(NOBODY):
+                    self.callback(epoch)
         if stage == "posterior" and trainer.history and trainer.history[-1].kl > _MOST_NATS_PER_ROW * trainer.m:
             raise DivergenceError.at(trainer.history[-1])
 
@@ -52,12 +73,16 @@ def run_plan(plan: Plan, monitor: Monitor) -> Run:
     """Train the plan's candidates, and certify the best."""
     if monitor.checkpoint is not None:
         monitor.checkpoint.open(plan.job, resume=monitor.resume)
-    winner, trained = train_best(plan, monitor.run_trainer)
-    warn_of_neglected_classes(trained, plan.data.classes)
-    doubts = check_earlier_splits(trained.net, trained.x, trained.labels, trained.prior_rows)
-    certifier = replace(winner.certifier, assumptions=(*winner.certifier.assumptions, *doubts))
-    steps = plan.data.kind.saved_steps(trained.preprocessor, plan.data)
-    return certifier.certify(replace(trained, preprocessor=steps), monitor.progress)
+    with followed_by(monitor):
+        winner, trained = train_best(plan, monitor.run_trainer)
+        warn_of_neglected_classes(trained, plan.data.classes)
+        doubts = check_earlier_splits(trained.net, trained.x, trained.labels, trained.prior_rows)
+        certifier = replace(winner.certifier, assumptions=(*winner.certifier.assumptions, *doubts))
+        steps = plan.data.kind.saved_steps(trained.preprocessor, plan.data)
+        run = certifier.certify(replace(trained, preprocessor=steps), monitor.report)
+    if getattr(run.certificate, "argument", None) == "prior" and run.history:
+        monitor.note("The first network was the better one, and is kept. The epochs above did not change it.")
+    return run
 
 # %% ../../nbs/4_library/fitting/pipeline.ipynb #5714e9b2
 def fit(
@@ -75,7 +100,7 @@ def fit(
     `x` is an array, tensor, DataFrame, torch Dataset or DataLoader, a list of pictures or of their files, or the path
     of an .npz file or of a folder with a sub-folder for each class. `y` holds integers or strings, or names a
     column. `callback` receives each `Epoch` of the posterior's training, and `progress` a (stage, done, total) for
-    every stage. `checkpoint` names a folder in which to keep training's state until it ends, and `resume` carries on
+    every stage. `checkpoint` names a folder in which to keep the fit's state until it ends, and `resume` carries on
     from it. The other options are the fields of `Settings`.
     """
     if resume and checkpoint is None:

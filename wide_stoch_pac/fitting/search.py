@@ -8,16 +8,19 @@ __all__ = []
 # %% ../../nbs/4_library/fitting/search.ipynb #5298d663
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import count, product
 
 from ..base.checks import warn
 from ..base.runtime import frozen_stream
+from ..base.stages import follower
 from ..bounds.charges import FREE_OPTIONS
 from ..bounds.chosen_inequality import apply_inequality
+from ..certification.one_network import prior_competes
 from ..certification.samplers import exact_kl
 from .checkpoints import RunTrainer
 from .plan import CandidatePlan, Plan
 from .posterior import Candidate
+from .prior import BuiltPrior
 from .settings import Settings
 from ..saved.training_log import Trial
 from ..training.trainer import DivergenceError
@@ -32,8 +35,20 @@ def _by_prior(axes: Mapping[str, Sequence[object]]) -> list[list[int]]:
     return list(groups.values())
 
 
+def _searched(point: Settings) -> dict[str, object]:
+    spelt = point.to_json()
+    return {name: spelt[name] for name in point.search or ()}
+
+
+def _train(candidate: CandidatePlan, prior: BuiltPrior, run_trainer: RunTrainer) -> Candidate:
+    if candidate.settings.predictor == "fixed" and prior_competes(prior.net) and candidate.trainer.settings.epochs != 0:
+        follower().note("The prior is one network. The epochs below train a second, and only the better is kept.")
+    return candidate.trainer.train(prior, run_trainer)
+
+
 def _train_each(plan: Plan, run_trainer: RunTrainer) -> Iterator[tuple[int, Candidate | DivergenceError]]:
     """Each candidate's place in the plan, and what came of training it."""
+    turns = count(1)
     for group in _by_prior(plan.candidates[0].settings.search or {}):
         try:
             prior = plan.candidates[group[0]].prior.build(plan.data, run_trainer)
@@ -41,8 +56,10 @@ def _train_each(plan: Plan, run_trainer: RunTrainer) -> Iterator[tuple[int, Cand
             yield from ((index, error) for index in group)
             continue
         for index in group:
+            options = ", ".join(f"{name}={value}" for name, value in _searched(plan.candidates[index].settings).items())
+            follower().note(f"search: training candidate {next(turns)} of {len(plan.candidates)} ({options})")
             try:
-                yield index, plan.candidates[index].trainer.train(prior, run_trainer)
+                yield index, _train(plan.candidates[index], prior, run_trainer)
             except DivergenceError as error:
                 yield index, error
 
@@ -52,11 +69,6 @@ def _scores(candidate: Candidate) -> dict[str, float]:
     kl, loss = exact_kl(candidate.net), candidate.gaussian_loss()
     bound = apply_inequality(settings.inequality, loss, kl, m, settings.delta, settings.prior_candidates)
     return {"m": m, "gaussian_loss": loss, "kl": kl, "gaussian_bound": bound}
-
-
-def _searched(point: Settings) -> dict[str, object]:
-    spelt = point.to_json()
-    return {name: spelt[name] for name in point.search or ()}
 
 
 def _best(plan: Plan, run_trainer: RunTrainer) -> tuple[CandidatePlan, Candidate]:
@@ -89,10 +101,10 @@ def train_best(plan: Plan, run_trainer: RunTrainer) -> tuple[CandidatePlan, Cand
     """The best of a plan's candidates, and what came of training it."""
     first, rows = plan.candidates[0], len(plan.data.labels)
     if not first.settings.search:
-        return first, first.trainer.train(first.prior.build(plan.data, run_trainer), run_trainer)
+        return first, _train(first, first.prior.build(plan.data, run_trainer), run_trainer)
     if not (plan.ranks_on_sample and rows > 3 * _TRIAL_ROWS):
         return _best(plan, run_trainer)
     sample = plan.data.take(frozen_stream("trial", first.settings.seed).permutation(rows)[:_TRIAL_ROWS])
     winner, trial = _best(replace(plan, data=sample), lambda trainer, stage: run_trainer(trainer, "trial"))
-    trained = winner.trainer.train(winner.prior.build(plan.data, run_trainer), run_trainer)
+    trained = _train(winner, winner.prior.build(plan.data, run_trainer), run_trainer)
     return winner, replace(trained, journal=trial.journal)

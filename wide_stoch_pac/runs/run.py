@@ -22,6 +22,7 @@ from ..base.doubts import Doubt
 from ..base.names import check_name
 from ..base.precision import full_precision
 from ..base.runtime import own_settings, torch_stream
+from ..base.stages import tracked
 from ..bounds.charges import Charge
 from ..bounds.statements import Label
 from ..certification.samplers import block_rows, check_sample, sample_tally
@@ -49,7 +50,7 @@ def scores_of(network: nn.Module, rows: Tensor) -> Tensor:
     """A fixed network's scores, in float64 as they were counted, so that a row's companions cannot tip its label."""
     exact = float64_copy(network, rows.device)
     with full_precision():
-        return torch.cat([exact(block.double()) for block in rows.split(512)])
+        return torch.cat([exact(block.double()) for block in tracked(rows.split(512), "predicting")])
 
 # %% ../../nbs/4_library/runs/run.ipynb #1e6408b3
 def _vote(net: Model, rows: Tensor, votes: int, generator: torch.Generator) -> Tensor:
@@ -67,7 +68,8 @@ def _class_indices(run: RunContents, rows: Tensor, votes: int, seed: int | None)
         return scores_of(run.drawn, rows).argmax(1)
     generator = torch_stream("prediction", seed, run.net.device)
     with full_precision():
-        return torch.cat([_vote(run.net, block, votes, generator) for block in rows.split(block_rows(run.net))])
+        blocks = tracked(rows.split(block_rows(run.net)), "predicting")
+        return torch.cat([_vote(run.net, block, votes, generator) for block in blocks])
 
 # %% ../../nbs/4_library/runs/run.ipynb #841fdd0d
 def _fixed_network(run: RunContents, purpose: str) -> nn.Sequential:

@@ -7,7 +7,7 @@ __all__ = ['Member', 'Folds', 'log_frequencies', 'row_length', 'train_folds', 'C
 
 # %% ../../nbs/4_library/training/cross_fitting.ipynb #b0d9f6cf
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy, hardshrink
 
 from ..base.checks import check_count
 from ..base.names import check_name
+from ..base.stages import follower
 
 # %% ../../nbs/4_library/training/cross_fitting.ipynb #6fca589e
 @dataclass(frozen=True)
@@ -90,12 +91,6 @@ def row_length(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x, dim=1).square().mean().sqrt())
 
 
-def _batches(rows: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    while True:
-        order = torch.randperm(rows, generator=generator, device=generator.device)
-        yield from order.tensor_split(math.ceil(rows / size))
-
-
 def _start(nets: Folds, length: float, labels: Tensor, generator: torch.Generator) -> None:
     nets.gate.fill_(1)
     nets.second_bias.copy_(log_frequencies(labels, nets.second.shape[1])[:, None])
@@ -128,8 +123,17 @@ def train_folds(
     trains_on = (fold != torch.arange(folds, device=x.device)[:, None]).to(x.dtype)
     peak = member.lr * min(1.0, _USUAL_LENGTH / length)
     velocity, power, kept = torch.zeros_like(nets.flat), torch.zeros_like(nets.flat), x.new_ones(())
+    order = torch.zeros(rows, dtype=torch.int64, device=x.device)
+    batches = order.tensor_split(math.ceil(rows / batch_size))  # views, which follow each new order
+    state = {"weights": nets.flat, "velocity": velocity, "power": power, "order": order}
+    if isinstance(watch, CurveRecorder):
+        state["losses"] = watch.losses
+    place = follower().bookmark(member.steps, state, generator, lambda: [member, x, labels, classes, fold, batch_size])
 
-    for step, batch in zip(range(1, member.steps + 1), _batches(rows, batch_size, generator), strict=False):
+    for step in range(place.done + 1, member.steps + 1):
+        if (step - 1) % len(batches) == 0:
+            order.copy_(torch.randperm(rows, generator=generator, device=generator.device))
+        batch = batches[(step - 1) % len(batches)]
         if member.dropout:
             chance = x.new_empty(member.nodes, len(batch)).uniform_(generator=generator)
             kept = chance.gt_(member.dropout).div_(1 - member.dropout)
@@ -146,9 +150,10 @@ def train_folds(
         nets.flat.addcdiv_(velocity, power.sqrt(), value=-rate)
         if step % 16 == 0 or step == member.steps:
             nets.flat.copy_(hardshrink(nets.flat, _NEGLIGIBLE))
-            velocity = hardshrink(velocity, _NEGLIGIBLE**2)
+            velocity.copy_(hardshrink(velocity, _NEGLIGIBLE**2))
         if watch is not None:
             watch(step, nets)
+        place.advance()
     return nets
 
 # %% ../../nbs/4_library/training/cross_fitting.ipynb #e20d6cc2
@@ -188,18 +193,25 @@ def out_of_fold(nets: Folds, x: Tensor, fold: Tensor) -> Tensor:
 
 
 class CurveRecorder:
-    """Follows `train_folds` for one member, on a sample of the same rows."""
+    """Follows `train_folds` for one member, on a sample of the same rows.
 
-    def __init__(self, member: Member, x: Tensor, labels: Tensor, fold: Tensor) -> None:
+    It reports each step to the fit, as one of the `total` that the prior takes, of which some came `before`.
+    """
+
+    def __init__(
+        self, member: Member, x: Tensor, labels: Tensor, fold: Tensor, before: int = 0, total: int | None = None
+    ) -> None:
+        self._before, self._total = before, total or member.steps
         self.member, stride = member, math.ceil(len(x) / 500)
         self._x, self._labels, self._fold = x[::stride], labels[::stride], fold[::stride]
         self._due = _evenly(member.steps, min(10, member.steps))
-        self._losses: list[Tensor] = []
+        self.losses = x.new_zeros(len(self._due))
 
     def __call__(self, step: int, nets: Folds) -> None:
         if step in self._due:
-            self._losses.append(cross_entropy(out_of_fold(nets, self._x, self._fold), self._labels))
+            self.losses[self._due.index(step)] = cross_entropy(out_of_fold(nets, self._x, self._fold), self._labels)
+        follower().report("prior", self._before + step, self._total)
 
     def curve(self) -> Curve:
         name = f"{self.member.nodes} nodes" if self.member.nodes else "linear"
-        return Curve(name, "step", self.member.steps, tuple(torch.stack(self._losses).tolist()))
+        return Curve(name, "step", self.member.steps, tuple(self.losses.tolist()))

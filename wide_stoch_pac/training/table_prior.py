@@ -8,6 +8,7 @@ __all__ = ['TableLaw', 'TablePrior']
 # %% ../../nbs/2_beyond/08c_tables.ipynb #49ddc870
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -194,7 +195,9 @@ class TablePrior(LearntPrior):
         scored = torch.randperm(rows, generator=generator, device=x.device)
         scored = scored[: min(20_000, 4_000_000 // classes)].sort().values  # enough rows to choose the blend
         centred = x - centre
-        logs = [CurveRecorder(member, centred, labels, fold) for member in _members(centred, width - 2 * pairs, steps)]
+        members = _members(centred, width - 2 * pairs, steps)
+        *starts, total = accumulate((member.steps for member in members), initial=0)
+        logs = [CurveRecorder(each, centred, labels, fold, at, total) for each, at in zip(members, starts, strict=True)]
         with full_precision():
             trained = [train_folds(r.member, centred, labels, classes, fold, batch_size, generator, r) for r in logs]
             s = torch.stack([out_of_fold(nets, centred[scored], fold[scored]) for nets in trained], 2).cpu().double()
