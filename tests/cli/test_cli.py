@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +26,8 @@ def test_help_does_not_import_torch():
         [PROGRAM[0], "-X", "importtime", *PROGRAM[1:], "train", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0 and "--objective" in done.stdout
+    usual = done.stdout.split("most people need:")[1].split("\n\n")[0]
+    assert usual.count("\n  --") == 12 and "--label" in usual and "--objective" not in usual
     assert "wide_stoch_pac.fitting.settings" in done.stderr and "torch" not in done.stderr
 
 
@@ -133,6 +137,54 @@ def test_resume_reaches_the_same_result(cli, how, monkeypatch):
     status, resumed, err = cli(*command, "--out", "a", "--resume")
     assert status == 0 and "epoch 1/8" not in err and "epoch 8/8" in err and not Path("a.checkpoint").exists()
     assert resumed == cli(*command)[1]
+
+
+KILL_WHILE_THE_REPORT_IS_A_DRAFT = """
+import glob, os, signal
+os.fsync = lambda _: glob.glob(".page.html.draft-*") and signal.raise_signal(signal.SIGKILL)
+"""
+
+
+def test_resume_finishes_the_report_after_a_kill(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    command = ["train", "toy", "--width=4", "--epochs=0", "--draws=1", "--out=a", "--report=page.html"]
+    assert subprocess.run([*PROGRAM[:2], KILL_WHILE_THE_REPORT_IS_A_DRAFT + PROGRAM[2], *command]).returncode == -9
+    assert list(Path().glob(".page.html.draft-*")) and load("a")
+
+    Path("a").rename("ours")
+    fit(*toy_clusters(50), width=4, epochs=0, draws=1).save("a")
+    assert "holds a run" in cli(*command, "--resume")[2] and load("a").certificate.m == 50
+    shutil.rmtree("a")
+    Path("ours").rename("a")
+    assert cli(*command, "--resume")[0] == 0 and sorted(os.listdir()) == ["a", "page.html"]
+
+
+def test_a_request_to_terminate_leaves_only_what_resume_needs(cli, monkeypatch):
+    def terminate(_):
+        if list(Path().glob(".a.draft-*")):
+            assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", terminate)
+        status, _, err = cli("train", "toy", *SMALL, "--out=a")
+    assert status == 143 and "--resume" in err and os.listdir() == ["a.checkpoint"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_doubt_is_stated_once(cli):
+    x, y = toy_clusters(50)
+    np.savez("copies.npz", x=np.tile(x, (3, 1)), y=np.tile(y, 3))
+    _, out, err = cli("train", "copies.npz", *SMALL)
+    assert "may be void" in out and "void" not in err
+    assert cli("train", "copies.npz", *SMALL, "--json")[2].count("may be void") == 1
+
+
+def test_train_says_what_is_running_and_which_network_is_kept(cli, plants):
+    plants.to_csv("plants.csv", index=False)
+    err = cli("train", "plants.csv", "--predictor=fixed", "--prior-epochs=40", "--epochs=1", "--out=a")[2]
+    said = ["learning the prior: 100%", "only the better is kept", "epoch 1/1", "first network was the better"]
+    assert load("a").certificate.argument == "prior" and sorted(said, key=err.index) == said
 
 
 def test_reproduce_carries_on_and_never_reuses_other_settings(cli):

@@ -6,6 +6,7 @@
 __all__ = ['write_file', 'check_writable', 'is_system_file', 'check_destination', 'write_folder', 'reserving']
 
 # %% ../../nbs/4_library/base/files.ipynb #40d52b75
+import glob
 import os
 import secrets
 import shutil
@@ -110,6 +111,14 @@ def write_folder(path: str | os.PathLike[str], files: Mapping[str, bytes], overw
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     shutil.rmtree(earlier, ignore_errors=True)
+
+# %% ../../nbs/4_library/base/files.ipynb #5e8a0803
+def remove_drafts(path: Path) -> None:
+    """Delete what killed writers left beside `path`. A folder that was moved aside goes only once it is replaced."""
+    for purpose in ("draft", "earlier") if path.exists() else ("draft",):
+        for left in path.parent.glob(f".{glob.escape(path.name)}.{purpose}-{'[0-9a-f]' * 8}"):
+            with suppress(OSError):
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 # %% ../../nbs/4_library/base/files.ipynb #6c835714
 @contextmanager

@@ -9,6 +9,8 @@ __all__ = []
 import hashlib
 import io
 import json
+import math
+import warnings
 from argparse import Namespace
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -16,29 +18,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wide_stoch_pac.base.files import check_destination, check_writable, reserving, write_file
+from wide_stoch_pac.base.doubts import MAY_BE_VOID, gathering_doubts
+from wide_stoch_pac.base.files import check_destination, check_writable, remove_drafts, reserving, write_file
 from wide_stoch_pac.base.runtime import pick_device
-from wide_stoch_pac.cli.output import ProgressPrinter, print_answers, say
-from wide_stoch_pac.cli.reading import read_to_predict, read_to_train, read_to_verify
+from wide_stoch_pac.cli.output import ProgressPrinter, print_answers, say, working
+from wide_stoch_pac.cli.reading import Labelled, read_to_predict, read_to_train, read_to_verify
 from wide_stoch_pac.data.array_files import Data
 from wide_stoch_pac.data.datasets import DATASETS
 from wide_stoch_pac.export.options import check_exportable
 from wide_stoch_pac.fitting.checkpoints import Checkpoints
 from wide_stoch_pac.fitting.pipeline import Monitor, run_plan
-from wide_stoch_pac.fitting.plan import plan_fit
+from wide_stoch_pac.fitting.plan import Plan, plan_fit
 from wide_stoch_pac.pictures.collection import Pictures
 from wide_stoch_pac.report.page import render_report, report_destination, write_report
 from wide_stoch_pac.runs import verification
 from wide_stoch_pac.runs.loading import load, read_run
 from wide_stoch_pac.runs.run import Run
 from wide_stoch_pac.saved.checksums import check_checksums
-from wide_stoch_pac.saved.storage import RUN_FILES
+from wide_stoch_pac.saved.storage import RUN_FILES, read_record
 
 # %% ../../nbs/4_library/cli/commands.ipynb #33295591
+def _resolved(name: str) -> Path:
+    return Path(name).expanduser().resolve()
+
+
 def _checkpoints(args: Namespace, options: dict[str, Any]) -> Checkpoints:
     if args.out is not None:
-        folder = check_destination(args.out, RUN_FILES, args.overwrite)
-        return Checkpoints(folder.with_name(f"{folder.name}.checkpoint"))
+        kept = Checkpoints(f"{_resolved(args.out)}.checkpoint")
+        if kept.exists() and not args.resume:
+            raise FileExistsError(f"{kept.folder} holds an unfinished run; add --resume, or delete it to start again")
+        check_destination(args.out, RUN_FILES, args.overwrite or kept.exists())  # it may have been saved already
+        return kept
     name = hashlib.sha256(repr((args.data, args.label, options)).encode()).hexdigest()[:8]
     with suppress(OSError):
         check_writable(Path.cwd())
@@ -49,7 +59,7 @@ def _checkpoints(args: Namespace, options: dict[str, Any]) -> Checkpoints:
 # %% ../../nbs/4_library/cli/commands.ipynb #d2ebbbb5
 def _check_outputs(args: Namespace, options: dict[str, Any]) -> None:
     """Refuse, before training, a file that could not be written after it."""
-    paths = [Path(name).expanduser().resolve() for name in (args.out, args.export, args.report) if name is not None]
+    paths = [_resolved(name) for name in (args.out, args.export, args.report) if name is not None]
     files = paths[args.out is not None :]
     if any(one is not file and one.is_relative_to(file) for file in files for one in paths):
         raise ValueError("--out, --export and --report each need a name of their own")
@@ -61,14 +71,17 @@ def _check_outputs(args: Namespace, options: dict[str, Any]) -> None:
         check_exportable(args.export)
 
 
-def _write_outputs(args: Namespace, run: Run, data: Data) -> None:
+def _write_outputs(args: Namespace, run: Run) -> None:
     if args.report is not None:
         flags = [] if args.data_dir is None else [f"--data-dir={args.data_dir}"]  # the run remembers the rest
         page = render_report(run.record, run.history, folder=args.out, data=args.data, flags=flags)
         write_report(args.report, page)
+        remove_drafts(_resolved(args.report))
         say(f"The report is in {args.report}.")
     if args.export is not None:
-        say(str(run.export(args.export, x=data.x[:2000])))
+        with working("exporting"):
+            say(str(run.export(args.export)))
+        remove_drafts(_resolved(args.export))
 
 # %% ../../nbs/4_library/cli/commands.ipynb #23a5ffa8
 def _test_error(run: Run, data: Data) -> float | None:
@@ -80,48 +93,77 @@ def _test_error(run: Run, data: Data) -> float | None:
         say(f"warning: there is no test error, because {error}")
         return None
 
+# %% ../../nbs/4_library/cli/commands.ipynb #b6ec95f1
+def _plan(args: Namespace, options: dict[str, Any]) -> tuple[Labelled, Plan]:
+    device = pick_device(options.get("device", "auto"))
+    with gathering_doubts():
+        with working("reading the data"):
+            given = read_to_train(args)
+        data = given.data
+        if args.data in DATASETS and data.y is not None:
+            options = {"classes": range(int(data.y.max()) + 1)} | options
+        say(f"Training on {args.data}: {len(data.x):,} examples, on the {device.type.upper()}.")
+        if given.label is not None and "predictor" not in options:
+            say("--predictor fixed gives one ordinary network, which on a table is usually certified more tightly.")
+        with working("checking and fingerprinting the rows"):
+            return given, plan_fit(data.x, data.y, options, schema=given.schema)
 
-def train(args: Namespace, options: dict[str, Any]) -> int:
-    """Train, certify, save and report."""
-    checkpoints = _checkpoints(args, options)
-    _check_outputs(args, options)
-    with nullcontext() if args.out is None else reserving(Path(args.out).expanduser().resolve()):
-        return _train(args, options, checkpoints)
 
-# %% ../../nbs/4_library/cli/commands.ipynb #833b3a2c
-def _train(args: Namespace, options: dict[str, Any], checkpoints: Checkpoints) -> int:
-    device, progress = pick_device(options.get("device", "auto")), ProgressPrinter()
-    given = read_to_train(args)
-    data, label = given.data, given.label
-    if args.data in DATASETS and data.y is not None:
-        options = {"classes": range(int(data.y.max()) + 1)} | options
-    say(f"Training on {args.data}: {len(data.x):,} examples, on the {device.type.upper()}.")
-    if label is not None and "predictor" not in options:
-        say("--predictor fixed gives one ordinary network, which on a table is usually certified more tightly.")
-    inherited = checkpoints.exists()
+def _fit(args: Namespace, options: dict[str, Any], checkpoints: Checkpoints) -> Run:
+    (given, plan), progress, inherited = _plan(args, options), ProgressPrinter(), checkpoints.exists()
     if args.resume:
         afresh = "There is no checkpoint, so training starts afresh."
         say(f"Resuming from {checkpoints.folder}." if inherited else afresh)
     try:
-        plan = plan_fit(data.x, data.y, options, schema=given.schema)
-        run = run_plan(plan, Monitor(progress.epoch, progress.stage, checkpoints, args.resume))
-    except KeyboardInterrupt:
-        if checkpoints.exists():
-            say(f"The checkpoint is in {checkpoints.folder}. Repeat the command with --resume to carry on.")
-        raise
+        with working("training and certifying"):
+            run = run_plan(plan, Monitor(progress.epoch, progress.stage, checkpoints, args.resume, say))
     except (ValueError, FloatingPointError):
         if not inherited:  # the same command would only fail again, and a corrected one could not resume
             checkpoints.remove()
         raise
-    run = replace(run, details=replace(run.facts, test_error=_test_error(run, data), label=label))
-    try:
-        if args.out is not None:
+    with working("measuring the test error"):
+        test_error = _test_error(run, given.data)
+    return replace(run, details=replace(run.facts, test_error=test_error, label=given.label or run.facts.label))
+
+# %% ../../nbs/4_library/cli/commands.ipynb #833b3a2c
+def _is_saved(run: Run, folder: str) -> bool:
+    with suppress(OSError, ValueError):
+        return read_record(folder)[1] == run.to_json() and check_checksums(folder).passed is True
+    return False
+
+
+def _keep(args: Namespace, run: Run, checkpoints: Checkpoints) -> None:
+    if args.out is not None:
+        checkpoints.begin()
+        if not (args.resume and _is_saved(run, args.out)):
             run.save(args.out, overwrite=args.overwrite)
-            say(f"Saved in {args.out}.")
+        remove_drafts(_resolved(args.out))
+        say(f"Saved in {args.out}.")
+    try:
+        _write_outputs(args, run)
+    except Exception:  # the same command would only fail again
         checkpoints.remove()
-        _write_outputs(args, run, data)
-    finally:  # if the save fails, the certificate is still shown and the checkpoint kept
-        print(json.dumps(run.to_json(), indent=2) if args.json else "\n" + run.summary())
+        raise
+    checkpoints.remove()
+
+# %% ../../nbs/4_library/cli/commands.ipynb #286b48d8
+def train(args: Namespace, options: dict[str, Any]) -> int:
+    """Train, certify, save and report."""
+    checkpoints = _checkpoints(args, options)
+    _check_outputs(args, options)
+    with nullcontext() if args.out is None else reserving(_resolved(args.out)), warnings.catch_warnings():
+        if not args.json:
+            warnings.filterwarnings("ignore", MAY_BE_VOID)
+        try:
+            run = _fit(args, options, checkpoints)
+            try:
+                _keep(args, run, checkpoints)
+            finally:  # if the save fails, the certificate is still shown and the checkpoint kept
+                print(json.dumps(run.to_json(), indent=2) if args.json else "\n" + run.summary())
+        except KeyboardInterrupt:
+            if checkpoints.exists():
+                say(f"The checkpoint is in {checkpoints.folder}. Repeat the command with --resume to carry on.")
+            raise
     return 0
 
 # %% ../../nbs/4_library/cli/commands.ipynb #ea7f8905
@@ -129,8 +171,11 @@ def verify(args: Namespace, options: dict[str, Any]) -> int:
     """Print each check. The status is 1 if any failed."""
     x = y = None
     if args.data is not None and check_checksums(args.run).passed is not False:  # or the data would get the blame
-        x, y = read_to_verify(args, read_run(args.run)[0])
-    report = verification.verify(args.run, x, y, progress=partial(ProgressPrinter().stage, "certificate"), **options)
+        with working("reading the data"):
+            x, y = read_to_verify(args, read_run(args.run)[0])
+    with working("verifying"):
+        progress = partial(ProgressPrinter().stage, "certificate")
+        report = verification.verify(args.run, x, y, progress=progress, **options)
     print(report)
     return 0 if report.passed else 1
 
@@ -155,11 +200,13 @@ def predict(args: Namespace, options: dict[str, Any]) -> int:
 
     path = None if args.out is None else _answers_file(args)
     run = load(args.run, device=options.get("device", "auto"))
-    given = read_to_predict(args, run)
-    labels, answers = run.predict(given.x, args.rule, args.seed).tolist(), io.StringIO()
+    with working("reading the data and predicting"):
+        given = read_to_predict(args, run)
+        labels, answers = run.predict(given.x, args.rule, args.seed).tolist(), io.StringIO()
     write_labels(labels, answers, run.facts.label.name if run.facts.label else "label", given.beside)
     if path is not None:
         write_file(path, answers.getvalue().encode(errors="backslashreplace"))
+        remove_drafts(path)
         say(f"The {len(labels):,} answers are in {args.out}.")
     else:
         print_answers(answers.getvalue())
@@ -169,8 +216,12 @@ def predict(args: Namespace, options: dict[str, Any]) -> int:
 def export(args: Namespace, options: dict[str, Any]) -> int:
     """Write the ONNX file, and say what it takes and how it was checked."""
     run = load(args.run, device="cpu")
-    x = None if args.data is None else read_to_predict(args, run).x
-    print(run.export(args.file, x=x[:2000] if isinstance(x, Pictures) else x))
+    with working("exporting"):
+        x = None if args.data is None else read_to_predict(args, run).x
+        if isinstance(x, Pictures):  # which are slow to read, and come one class after another
+            x = x[:: math.ceil(len(x) / 2000)]
+        print(run.export(args.file, x=x))
+    remove_drafts(_resolved(args.file))
     return 0
 
 
@@ -181,6 +232,7 @@ def report(args: Namespace, options: dict[str, Any]) -> int:
         raise ValueError(f"{args.run} is damaged or edited: {failed[0].name}: {failed[0].detail}")
     run, _ = read_run(args.run, runnable=False)
     write_report(args.file, render_report(run.record, run.history, folder=args.run))
+    remove_drafts(_resolved(args.file))
     print(f"The report is in {args.file}.")
     return 0
 

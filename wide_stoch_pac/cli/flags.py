@@ -8,12 +8,14 @@ __all__ = ['parsers', 'main']
 # %% ../../nbs/4_library/cli/flags.ipynb #529e1128
 import argparse
 import os
+import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
-from functools import partial
+from functools import cache, partial
+from threading import current_thread, main_thread
 from typing import Any, NoReturn
 
 from wide_stoch_pac import __version__
@@ -46,13 +48,15 @@ def _weights(text: str) -> str | dict[str, float]:
     return text if text == "balanced" else {label.strip(): float(weight) for label, weight in pairs}
 
 # %% ../../nbs/4_library/cli/flags.ipynb #ae7c4380
+_OPTIONS = {option.name: option for option in fields(Settings)}
+
+
 def _axis(text: str) -> tuple[str, list[Any]]:
     """OPTION=A,B,C. Within one value, a slash separates the layers."""
     name, values = text.split("=")
     name = name.replace("-", "_")
-    kinds = {option.name: option.metadata["kind"] for option in fields(Settings)}
-    check_name("option", name, kinds)
-    read, _ = _READERS[kinds[name]]
+    check_name("option", name, _OPTIONS)
+    read, _ = _READERS[_OPTIONS[name].metadata["kind"]]
     return name, [read(value.replace("/", ",")) for value in values.split(",")]
 
 
@@ -82,25 +86,29 @@ def _parse(kind: str, text: str) -> Any:
         raise argparse.ArgumentTypeError(f"cannot read {text!r} as {form}") from None
 
 
-def _add_options(parser: Any, names: Sequence[str] | None = None) -> None:
-    for option in fields(Settings):
-        if names is not None and option.name not in names:
-            continue
-        flag, kind, meaning = "--" + option.name.replace("_", "-"), option.metadata["kind"], option.metadata["meaning"]
-        if choices := BUILT_IN.get(option.name) or CHOICES.get(option.name):
-            meaning += f" ({', '.join(choices)})"
-        if kind == "switch":
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
-            continue
-        meaning += "" if option.default is None else f" [default: {option.default}]"
-        action = "append" if kind in ("grid", "columns") else "store"
-        parser.add_argument(flag, type=partial(_parse, kind), metavar=_READERS[kind][1], action=action, help=meaning)
+def _add_option(parser: Any, name: str, meaning: str | None = None) -> None:
+    """The flag for an option of `fit`. By default its help is the option's meaning, choices and default."""
+    option = _OPTIONS[name]
+    flag, kind = "--" + name.replace("_", "-"), option.metadata["kind"]
+    if meaning is None:
+        choices = BUILT_IN.get(name) or CHOICES.get(name)
+        meaning = option.metadata["meaning"] + (f" ({', '.join(choices)})" if choices else "")
+        meaning += "" if option.default is None or kind == "switch" else f" [default: {option.default}]"
+    if kind == "switch":
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+        return
+    action = "append" if kind in ("grid", "columns") else "store"
+    parser.add_argument(flag, type=partial(_parse, kind), metavar=_READERS[kind][1], action=action, help=meaning)
 
 # %% ../../nbs/4_library/cli/flags.ipynb #a3a71645
+def _add_label(parser: Any) -> None:
+    meaning = "the table's column to predict, by name or number; by default one named label or target, or else the last"
+    parser.add_argument("--label", metavar="COLUMN", help=meaning)
+
+
 def _add_reading(parser: argparse.ArgumentParser, labelled: bool = True) -> None:
     add = parser.add_argument_group("reading the data").add_argument
     if labelled:
-        add("--label", metavar="COLUMN", help="the label's column, by name or number; by default the last")
         add("--text", metavar="COLUMN", action="append", default=[], help="a column to keep as typed")
         add("--data-dir", metavar="DIR", help="a folder that holds the named data set's files")
     add("--sheet", metavar="NAME", help="a workbook's sheet; by default the first that holds a table")
@@ -108,32 +116,52 @@ def _add_reading(parser: argparse.ArgumentParser, labelled: bool = True) -> None
     add("--decimal", metavar="CHAR", help="the decimal mark")
     add("--encoding", metavar="NAME", help="the text encoding, such as cp1252")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
+    add("--skip-line", metavar="N[-M]", action="append", help="a line to pass over, such as a second line of names")
 
 
 def as_flag(name: str, value: object) -> str:
     """An option of the table readers, and any value, as they are typed on the command line."""
     flag = "--id" if name == "beside" else f"--no-{name}" if value is False else f"--{name}"
-    if not isinstance(value, str):
+    if value is None or isinstance(value, bool):
         return flag
-    return f"{flag} {value}" if name in ("sep", "decimal") else f"{flag} {value!r}"
+    return f"{flag} {value}" if name in ("sep", "decimal") or not isinstance(value, str) else f"{flag} {value!r}"
 
 # %% ../../nbs/4_library/cli/flags.ipynb #2ba3bf46
 _TABLES = "a table (CSV, TSV, Excel, Parquet, Feather, JSON lines or ARFF, compressed or not)"
+_USUAL = {
+    "drop": "a column to leave out, such as one that gives the answer away; may be repeated",
+    "predictor": "fixed: one ordinary network, which can be exported, and suits tables; randomised, the default: "
+    "the paper's, which draws new weights for every answer",
+    "per_class": "also guarantee the error within each class",
+    "class_weight": "make the mistakes on some classes count for more, as when one is rare",
+    "backbone": "for pictures, build on a pretrained model from timm, such as resnet18.a1_in1k",
+    "preset": "for small pictures, slower settings that give a lower certificate: best or tightest",
+    "prior_candidates": "how many runs you will have made on this data, if you keep the best; without it, picking "
+    "the best voids the certificate [default: 1]",
+}
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
     folders = "a folder of IDX files, or a folder with a sub-folder of pictures for each class"
     sources = f"binary-mnist, mnist, fashion-mnist, cifar-10, toy, {_TABLES}, an .npz file, {folders}"
-    add = parser.add_argument
-    add("data", metavar="DATA", help=sources)
-    add("--out", metavar="RUN", help="save the run in this folder")
+    parser.usage = "%(prog)s DATA [--label COLUMN] [--predictor fixed] [--out RUN] [more options]"
+    parser.add_argument("data", metavar="DATA", help=sources)
+    usual = parser.add_argument_group("the options that most people need")
+    _add_label(usual)
+    for name, meaning in _USUAL.items():
+        _add_option(usual, name, meaning)
+    usual.add_argument("--out", metavar="RUN", help="save the trained network and its certificate in this folder")
+    usual.add_argument("--report", metavar="FILE", help="also write an HTML page that explains the guarantee")
+    usual.add_argument("--export", metavar="FILE", help="also write the network as ONNX; needs --predictor fixed")
+    usual.add_argument("--resume", action="store_true", help="carry on after this command was interrupted")
+    add = parser.add_argument_group("saving and printing").add_argument
     add("--overwrite", action="store_true", help="replace a run that is already at --out")
-    add("--resume", action="store_true", help="carry on from this command's checkpoint")
     add("--json", action="store_true", help="print certificate.json and nothing else")
-    add("--export", metavar="FILE", help="also write a fixed predictor as an ONNX file")
-    add("--report", metavar="FILE", help="also write the report, as an HTML page")
-    _add_options(parser.add_argument_group("options of fit"))
     _add_reading(parser)
+    others = parser.add_argument_group("the other options of fit, which the reference explains")
+    for name in _OPTIONS:
+        if name not in _USUAL:
+            _add_option(others, name)
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:
@@ -141,7 +169,8 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("run", metavar="RUN", help="the run's folder")
     add("--data", metavar="DATA", help="what it was trained on; without this the loss is not checked")
     add("--draws", type=_whole, metavar="N", help="fresh draws for the loss [default: 1,200,000]")
-    _add_options(parser, ["device"])
+    _add_label(parser)
+    _add_option(parser, "device")
     _add_reading(parser)
 
 # %% ../../nbs/4_library/cli/flags.ipynb #eb714a98
@@ -156,7 +185,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("--id", metavar="COLUMN", nargs="?", const="", action="append", help=beside)
     add("--rule", default="sample", help="sample, which the bound covers, or vote, at twice the bound")
     add("--seed", type=_whole, metavar="N", help="repeat a call's noise; by default it is always new")
-    _add_options(parser, ["device"])
+    _add_option(parser, "device")
     _add_reading(parser, labelled=False)
 
 
@@ -180,7 +209,12 @@ def _reproduce(parser: argparse.ArgumentParser) -> None:
     add("--examples", type=_whole, metavar="N", help="use only the first N examples, for a trial")
     add("--row", action="append", metavar="NAME", help="compute only this row; may be repeated")
     add("--data-dir", metavar="DIR", help="a folder that holds CIFAR-10")
-    _add_options(parser, ["prior", "width", "epochs", "draws", "seed", "device"])
+    own = "in place of each row's own"
+    _add_option(parser, "prior", f"normal, uniform or mirrored, {own}, which in the paper's tables is uniform")
+    for name, meaning in {"width": "hidden nodes", "epochs": "passes over the data", "draws": "N of eq. 9"}.items():
+        _add_option(parser, name, f"{meaning}, {own}")
+    _add_option(parser, "seed")
+    _add_option(parser, "device")
 
 
 def _bench(parser: argparse.ArgumentParser) -> None:
@@ -191,7 +225,8 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     job = "time only the jobs whose names start so, and update them in the report; may be repeated"
     add("--job", action="append", metavar="NAME", help=job)
     add("--json", action="store_true", help="print the JSON report and nothing else")
-    _add_options(parser, ["width", "device"])
+    _add_option(parser, "width")
+    _add_option(parser, "device")
 
 # %% ../../nbs/4_library/cli/flags.ipynb #f30f7bff
 _COMMANDS = {
@@ -222,8 +257,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 # %% ../../nbs/4_library/cli/flags.ipynb #d72ae1cf
 def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `fit` that the flags set."""
-    names = [option.name for option in fields(Settings)]
-    options = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+    options = {name: getattr(args, name) for name in _OPTIONS if getattr(args, name, None) is not None}
     if "search" in options:
         options["search"] = dict(args.search)
         if len(options["search"]) < len(args.search):
@@ -246,6 +280,21 @@ def _flush() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise OSError(error.errno, error.strerror, "standard output") from None
 
+# %% ../../nbs/4_library/cli/flags.ipynb #cf092c63
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    def stop(*_: object) -> NoReturn:
+        raise _Terminated
+
+    with ExitStack() as stack:
+        if current_thread() is main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield
+
 # %% ../../nbs/4_library/cli/flags.ipynb #dc507dd5
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
@@ -260,8 +309,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         from wide_stoch_pac.cli import commands
 
         keep_freed_memory()
-        with warnings.catch_warnings(), option_style(as_flag):
-            warnings.showwarning = lambda message, *_, **__: _print_message("warning", message)
+        with warnings.catch_warnings(), option_style(as_flag), _interruptible():
+            once = cache(partial(_print_message, "warning"))
+            warnings.showwarning = lambda message, *_, **__: once(str(message))
             try:
                 return int(getattr(commands, args.command)(args, options))
             finally:
@@ -272,6 +322,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError, RuntimeError, ImportError) as error:
         _print_message("error", (str(error) or "out of memory").splitlines()[0])
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         print("interrupted", file=sys.stderr)
-        return 130
+        return 143 if isinstance(interruption, _Terminated) else 130

@@ -7,15 +7,22 @@ __all__ = []
 
 # %% ../../nbs/4_library/cli/output.ipynb #4ca99db2
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from wide_stoch_pac.report.summary import printable
 from wide_stoch_pac.training.trainer import Epoch
 
 # %% ../../nbs/4_library/cli/output.ipynb #4aa07f74
+_last_said = 0.0
+
+
 def say(text: str) -> None:
     """Tell the user something, on standard error."""
+    global _last_said
+    _last_said = time.monotonic()
     with suppress(BrokenPipeError):  # nobody is watching, which is no reason to stop training
         print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
@@ -38,11 +45,32 @@ class ProgressPrinter:
 
     def stage(self, stage: str, done: int, total: int) -> None:
         if stage == "prior" and self._due(1, anyway=done == total):
-            say(f"learning the prior: epoch {done}/{total}")
+            say(f"learning the prior: {100 * done // total}%")
         elif stage == "trial" and done == total:
             say("tried a feature map on a sample of the rows")
         elif stage == "certificate" and self._due(3, anyway=done == total):
             say(f"sampling the real network: {done:,} of {total:,} predictions")
+
+# %% ../../nbs/4_library/cli/output.ipynb #ca6b93e2
+@contextmanager
+def working(doing: str, silence: float = 10.0) -> Iterator[None]:
+    """Say `doing`, and for how long, after every `silence` seconds in which nothing else was said."""
+    start, over = time.monotonic(), threading.Event()
+
+    def remind() -> None:
+        while not over.wait(silence / 4):
+            if (now := time.monotonic()) - max(start, _last_said) >= silence:
+                from tqdm import tqdm
+
+                with tqdm.external_write_mode(sys.stderr):  # which clears any bar, and draws it again
+                    say(f"{doing}: {now - start:.0f} s so far")
+
+    (thread := threading.Thread(target=remind, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 # %% ../../nbs/4_library/cli/output.ipynb #6b38ce97
 def print_answers(text: str) -> None:
