@@ -140,6 +140,7 @@ website:
               - 4_library/tables/messages.ipynb
           - section: Pictures
             contents:
+              - 4_library/pictures/opening.ipynb
               - 4_library/pictures/decoding.ipynb
               - 4_library/pictures/collection.ipynb
               - 4_library/pictures/folders.ipynb
@@ -147,6 +148,7 @@ website:
           - section: Data
             contents:
               - 4_library/data/inputs.ipynb
+              - 4_library/data/repeated_items.ipynb
               - 4_library/data/paths.ipynb
               - 4_library/data/array_files.ipynb
               - 4_library/data/datasets.ipynb
@@ -215,12 +217,14 @@ website:
               - 4_library/export/columns.ipynb
               - 4_library/export/graph.ipynb
               - 4_library/export/check.ipynb
+              - 4_library/export/sample.ipynb
           - section: Runs
             contents:
               - 4_library/runs/run.ipynb
               - 4_library/runs/loading.ipynb
               - 4_library/runs/file_checks.ipynb
               - 4_library/runs/data_checks.ipynb
+              - 4_library/runs/resizing.ipynb
               - 4_library/runs/verification.ipynb
           - section: Fitting
             contents:

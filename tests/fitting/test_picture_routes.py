@@ -35,10 +35,22 @@ def fill(root, outer, side=8):
             noise(4 * seed + index, side).save(folder / f"{index}.png")
 
 
-def test_the_parts_of_a_data_set_do_not_pass_for_classes(tmp_path):
-    fill(tmp_path / "parts", ["seg_train", "seg_test"])
+@pytest.mark.parametrize(
+    "parts", ["seg_train seg_test", "TrainData TestData", "trainset testset", "TRAINING-SET2 other", "imgtrain imgval"]
+)
+def test_the_parts_of_a_data_set_do_not_pass_for_classes(tmp_path, parts):
+    fill(tmp_path, parts.split())
+    with pytest.raises(ValueError, match=f"look like the parts of a data set.*pass .*{parts.split()[0]}"):
+        read_pictures(tmp_path)
+
+
+def test_other_outer_folders_are_the_classes(tmp_path):
+    for name in ("flat/train_images", "flat/testImages", "words/trainer", "words/contest", "words/strain"):
+        (tmp_path / name).mkdir(parents=True)
+        noise(0).save(tmp_path / name / "0.png")
     with pytest.raises(ValueError, match="look like the parts of a data set"):
-        read_pictures(tmp_path / "parts")
+        read_pictures(tmp_path / "flat")
+    assert len(set(read_pictures(tmp_path / "words")[1])) == 3
     fill(tmp_path / "nested", ["day", "night"])
     with pytest.warns(UserWarning, match="Took the outer folders"):
         assert set(read_pictures(tmp_path / "nested")[1]) == {"day", "night"}

@@ -31,6 +31,11 @@ def write(root, pictures, labels):
     return root
 
 
+def stretched(picture, width, height):
+    """As the guide tells a program that feeds an exported file."""
+    return picture.resize((width, picture.height), Image.BICUBIC).resize((width, height), Image.BICUBIC)
+
+
 def tinted(count, seed, size=None):
     """Noise with a green or a red cast, in the order in which a folder gives it."""
     rng, labels = np.random.RandomState(seed), ["grün"] * (count // 2) + ["red"] * (count // 2)
@@ -108,7 +113,7 @@ def test_the_priors_pictures_are_known_at_another_size(run, photos):
 def test_a_given_size_and_mode_are_used_and_nothing_is_inferred(photos):
     run = fit(photos, picture_size=(8, 6), colour=False, features="none", **QUICK)
     assert run.preprocessor.shape == (8, 6) and "a fact about their source" not in run.summary()
-    first = Image.fromarray(tinted(60, 0)[0][0]).convert("L").resize((6, 8), Image.Resampling.BICUBIC)
+    first = stretched(Image.fromarray(tinted(60, 0)[0][0]).convert("L"), 6, 8)
     assert np.allclose(run.features(photos / "train")[0], np.ravel(first) / 255)
 
 
@@ -196,7 +201,7 @@ def test_the_exported_graph_takes_framed_bytes(photos, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     run = fit(photos, predictor="fixed", picture_size=(6, 8), features="none", width=8, epochs=1)
     run.export(tmp_path / "a.onnx", x=photos / "test")
-    pictures = [Image.fromarray(each).resize((8, 6), Image.Resampling.BICUBIC) for each in tinted(10, 1)[0]]
+    pictures = [stretched(Image.fromarray(each), 8, 6) for each in tinted(10, 1)[0]]
     labels = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"x": np.stack(pictures)})[0]
     assert labels.tolist() == run.predict(photos / "test").tolist()
 

@@ -21,8 +21,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .paths import read_path
+from .repeated_items import check_items_are_distinct
 from ..features.lazy_examples import LazyExamples
-from ..pictures.lists import as_array, pictures_in, same_size, shows_otherwise
+from ..pictures.lists import as_array, pictures_in, plain_tensor, same_size, shows_otherwise
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -112,11 +113,11 @@ def _unzipped(items: Iterable[list[Any]], pictures: bool, as_stored: bool) -> tu
 # %% ../../nbs/4_library/data/inputs.ipynb #adb71d6d
 def _as_tensor(x: object, exact: bool) -> Tensor:
     if isinstance(x, Tensor):
-        return x.detach().to_dense()
+        return plain_tensor(x)
     if hasattr(x, "toarray"):
         raise ValueError("x is a sparse matrix; make it dense with x.toarray()")
-    if isinstance(x, list | tuple) and x and hasattr(x[0], "getbands"):
-        x = [as_array(picture) for picture in x]
+    if isinstance(x, list | tuple) and x and (hasattr(x[0], "getbands") or isinstance(x[0], Tensor)):
+        x = [as_array(example) for example in x]
     try:
         array = np.asarray(x)
         if array.dtype.kind not in "biufO":
@@ -162,6 +163,8 @@ def as_examples(
         x, own = read_path(x, labelled=labelled and y is None, held_out=held_out)
         y = own if y is None else y
     elif isinstance(x, Dataset | DataLoader):
+        if labelled and not held_out:
+            check_items_are_distinct(_visited(x) if isinstance(x, DataLoader) else x)
         x, own = _unzipped(read_items(x), pictures, as_stored)
         y = own if y is None else y
     elif isinstance(x, Image.Image | Iterator):

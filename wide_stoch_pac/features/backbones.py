@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import first_line
-from .maps import FeatureMap
+from ..base.runtime import holding_global_generators
+from .maps import FeatureMap, call_map
 
 # %% ../../nbs/4_library/features/backbones.ipynb #39bbde5a
 class _Pretrained(nn.Module):
@@ -56,7 +57,7 @@ def _fetch(name: str) -> _Pretrained:
         close = "".join(f"did you mean {match!r}? " for match in get_close_matches(name, known, n=1))
         raise ValueError(f"unknown backbone {name!r}; {close}timm.list_pretrained() gives the names")
     try:
-        with torch.random.fork_rng(devices=[]):
+        with holding_global_generators():
             model = timm.create_model(name, pretrained=True, num_classes=0)
     except Exception as error:  # the hub's client and its transports share no narrower class
         raise OSError(f"could not fetch the backbone {name!r} from the model hub ({first_line(error)})") from error
@@ -77,7 +78,7 @@ class _Embedding(nn.Module):
         self.training = False
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return torch.as_tensor(self.then(self.network(pictures)))
+        return torch.as_tensor(call_map(self.then, self.network(pictures)))
 
 # %% ../../nbs/4_library/features/backbones.ipynb #604b204d
 @dataclass(frozen=True)

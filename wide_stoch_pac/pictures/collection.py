@@ -23,15 +23,8 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..features.lazy_examples import LazyExamples, in_batches
-from wide_stoch_pac.pictures.decoding import (
-    LEAST_SIDE,
-    Framing,
-    Pixels,
-    Source,
-    decode,
-    ignore_pillow_warnings,
-    read_header,
-)
+from .decoding import LEAST_SIDE, Decoded, Framing, decode, read_picture
+from .opening import MOST_PIXELS, Pixels, Source, ignore_pillow_warnings, read_header
 
 # %% ../../nbs/4_library/pictures/collection.ipynb #db1ce69d
 Rows = NDArray[np.int64]
@@ -107,6 +100,14 @@ def _own_hash(picture: Image.Image) -> int:
     return _hash(np.asarray(picture if small else picture.resize((128, 128), Image.Resampling.NEAREST)))
 
 # %% ../../nbs/4_library/pictures/collection.ipynb #e5889e3f
+_FAINT = (
+    "These pictures have more than 8 bits but use at most a sixteenth of their range, so they are read as nearly "
+    "black, with at most 17 levels: {}. Multiply them all by one factor that you know from the instrument, such as 16 "
+    "for a 12-bit sensor, in training and ever after. Or pass them as one array, with no picture_size, colour or "
+    "backbone, which keeps every level."
+)
+
+
 class _Cache:
     """The sources under one framing, and what has been learnt by decoding them. Subsets share it."""
 
@@ -115,10 +116,20 @@ class _Cache:
         self.hashes, self.hashed = np.zeros((2, len(sources)), np.int64), np.zeros(len(sources), bool)
         fits = len(sources) * math.prod(framing.shape) <= KEPT_BYTES
         self.kept = np.empty((len(sources), *framing.stored_shape), np.uint8) if fits else None
+        self.faint, self.warned = np.zeros(len(sources), bool), False
+
+    def _decode(self, row: int) -> Decoded:
+        found = read_picture(self.sources[row], self.framing.as_released)
+        self.faint[row] = found.faint
+        return found
 
     def note(self, row: int) -> None:
         """Decode a picture, and keep its hashes."""
-        pixels = self.framing(picture := decode(self.sources[row]))
+        picture, _, corrected = self._decode(row)
+        pixels = self.framing(picture)
+        if corrected and not self.framing.as_released:  # a prior of version 0.2 must still know its own pictures
+            del picture
+            picture = read_picture(self.sources[row], as_released=True).picture
         self.hashes[:, row] = _hash(pixels), _own_hash(picture)
         if self.kept is not None:
             self.kept[row] = pixels
@@ -127,16 +138,24 @@ class _Cache:
     def pixels(self, row: int) -> Pixels:
         if self.kept is not None and self.hashed[row]:
             return cast(Pixels, self.kept[row])
-        pixels = self.framing(decode(self.sources[row]))
+        pixels = self.framing(self._decode(row).picture)
         if self.hashed[row] and _hash(pixels) != self.hashes[0, row]:
             raise ValueError("it has changed since it was first read")
         return pixels
 
     def each(self, read: Callable[[int], _T], rows: Rows, doing: str | None = None) -> list[_T]:
         """`read` of every row, on up to eight of torch's threads. With `doing`, progress is shown."""
-        large = self.headers[rows, :2].prod(1).sum() > 10_000 * len(rows)
-        batches = [rows] if doing is None else in_batches(rows, doing, self.framing.shape)
-        return _read_each(read, self.sources, batches, min(torch.get_num_threads(), 8) if large else 1)
+        if not len(rows):
+            return []
+        areas = self.headers[rows, :2].prod(1)
+        threads = min(torch.get_num_threads(), 8, MOST_PIXELS // int(areas.max())) if areas.mean() > 10_000 else 1
+        effort = max(math.prod(self.framing.shape), int(areas.mean()) // 40)  # so that the bar moves every few seconds
+        batches = [rows] if doing is None else in_batches(rows, doing, (effort,))
+        results = _read_each(read, self.sources, batches, max(1, threads))
+        if not self.warned and 2 * len(faint := rows[self.faint[rows]]) > len(rows):
+            self.warned = True
+            warn(_FAINT.format(first_few([_name(self.sources[row], row) for row in faint.tolist()])))
+        return results
 
 # %% ../../nbs/4_library/pictures/collection.ipynb #e77e2181
 @dataclass(frozen=True, eq=False, repr=False)

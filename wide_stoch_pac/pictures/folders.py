@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from ..base.checks import warn
 from .collection import Pictures, first_few
-from .decoding import SUFFIXES, ignore_pillow_warnings, read_header
+from .decoding import SUFFIXES
+from .opening import ignore_pillow_warnings, read_header
 
 # %% ../../nbs/4_library/pictures/folders.ipynb #0d51b635
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r", "$recycle.bin", "__pycache__"}
@@ -160,17 +161,37 @@ def _parts(tree: _Tree) -> tuple[_Tree, _Tree | None]:
     return tree, None
 
 # %% ../../nbs/4_library/pictures/folders.ipynb #e81be161
+_FILLER = "(?:data|sets?|images?|imgs?|pictures|pics|photos|samples|files|folder|dir|split)*"
+_TRAINING = "train(?:ing)?(?:val)?|trn"
+_TESTING = "test(?:ing)?|tst|val(?:id(?:ation|ate)?)?|eval(?:uation)?|dev|holdout"
+
+
+def _named(folders: list[_Tree], part: str) -> list[_Tree]:
+    def words(name: str) -> list[str]:
+        return re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", unicodedata.normalize("NFKC", name))
+
+    pattern = re.compile(f"{_FILLER}(?:{part}){_FILLER}", re.IGNORECASE)
+    return [folder for folder in folders if any(map(pattern.fullmatch, words(folder.name)))]
+
+
 def _check_not_parts(tree: _Tree) -> None:
-    """Folders with the same sub-folders may be the parts of a data set, and the sub-folders its classes."""
-    inner = Counter(name for folder in tree.filled for name in {each.name for each in _unwrapped(folder).filled})
-    if len(shared := sorted(name for name, count in inner.items() if count > 1)) < 2:
-        return
-    found = f"{first_few([folder.name for folder in tree.filled])} hold the same sub-folders, {first_few(shared)}"
-    if parts := [
-        folder.path for folder in tree.filled if re.search(r"(?i)(?<![a-z])train(ing)?(?![a-z])", folder.name)
-    ]:
-        raise ValueError(f"{found}, so they look like the parts of a data set and not its classes; pass {parts[0]}")
-    warn(f"Took the outer folders for the classes, although {found}. If those are the classes, pass one outer folder.")
+    """Refuse folders that are plainly the parts of a data set, and warn of any that may be."""
+    folders = tree.filled
+    inner = Counter(name for each in folders for name in {sub.name.casefold() for sub in _unwrapped(each).filled})
+    shared = sorted(name for name, count in inner.items() if count > 1)
+    names, training = first_few([folder.name for folder in folders]), _named(folders, _TRAINING)
+    tested = [folder for folder in _named(folders, _TESTING) if folder not in training]
+    if training and (len(shared) > 1 or (tested and len(folders) <= 4)):
+        advice = f"pass {training[0].path}" if training[0].filled else "put the pictures in a sub-folder for each class"
+        raise ValueError(
+            f"{names} look like the parts of a data set and not its classes; {advice}. "
+            "If they are the classes, rename them, or in Python pass a list of the files and a list of their labels"
+        )
+    if len(shared) > 1:
+        warn(
+            f"Took the outer folders for the classes, although {names} hold the same sub-folders, {first_few(shared)}. "
+            "If those are the classes, pass one outer folder."
+        )
 
 # %% ../../nbs/4_library/pictures/folders.ipynb #a2781918
 def _labelled(tree: _Tree) -> tuple[Pictures, NDArray[np.str_]]:

@@ -19,15 +19,35 @@ from torch import Tensor
 from .collection import Pictures
 from .decoding import SUFFIXES, is_plain
 from .folders import find_pictures
+from .opening import opened
+
+# %% ../../nbs/4_library/pictures/lists.ipynb #fe7a046a
+def plain_tensor(x: Tensor) -> Tensor:
+    """The same numbers, dense and without a gradient. Floats of one byte become float32."""
+    if x.is_meta or x.is_nested:
+        raise ValueError("a tensor must hold its numbers, in examples of one shape; this is a meta or a nested tensor")
+    x = x.detach().dequantize() if x.is_quantized else x.detach().to_dense().resolve_conj().resolve_neg()
+    return x.float() if x.is_floating_point() and x.element_size() == 1 else x
+
+
+def _to_numpy(x: Tensor) -> NDArray[Any]:
+    x = plain_tensor(x).cpu()
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy()
 
 # %% ../../nbs/4_library/pictures/lists.ipynb #d8737449
 def as_array(example: Any) -> NDArray[Any]:
     """The numbers that an example stores. A PIL image gets its channels first, and its bytes divided by 255."""
     if hasattr(example, "getbands"):
-        pixels = np.asarray(example)
+        try:
+            with opened(example):  # its file may not have been read yet
+                pixels = np.asarray(example)
+        except ValueError as error:
+            raise ValueError(f"cannot read {getattr(example, 'filename', '') or 'a picture'}: {error}") from None
         pixels = pixels.astype(np.float32) / 255 if pixels.dtype == np.uint8 else pixels
         return pixels if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
-    return np.asarray(example.detach().cpu() if isinstance(example, Tensor) else example)
+    if isinstance(example, list | tuple) and example and isinstance(example[0], Tensor):
+        return np.asarray(list(map(as_array, example)))
+    return _to_numpy(example) if isinstance(example, Tensor) else np.asarray(example)
 
 
 def shows_otherwise(picture: Image.Image) -> bool:
@@ -78,4 +98,4 @@ def as_pictures(x: Any) -> Pictures:
         raise ValueError(f"pictures have the shape (m, H, W), (m, C, H, W) or (m, H, W, C), not {tuple(x.shape)}")
     if x.ndim == 3 and x.shape[2] <= 4:
         raise ValueError(f"an array of shape {tuple(x.shape)} looks like one picture; pass [picture], or picture[None]")
-    return Pictures.of(list((x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()))
+    return Pictures.of(list(_to_numpy(x)))

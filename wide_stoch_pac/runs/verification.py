@@ -26,6 +26,7 @@ from ..report.summary import printable, reasons
 from .data_checks import check_data, measure_again
 from .file_checks import check_files
 from .loading import OwnActivation, open_run
+from .resizing import check_resizing
 from .run import Run
 
 # %% ../../nbs/4_library/runs/verification.ipynb #df3419a5
@@ -124,6 +125,8 @@ def verify(
         x, y = run.preprocessor.examples(x, y)
         if y is None:
             raise ValueError("verifying needs the labels as well as the examples")
+        run, x, resizing = check_resizing(run, x, y)
+        checks += resizing
         run.net.to(target)
         found = [*check_data(run, x, y), *_check_functions(run)]
         checks += [each for each in found if isinstance(each, Check)]

@@ -23,6 +23,7 @@ from ..data.inputs import encode_labels
 from ..data.preprocessing import Preprocessor
 from ..network.model import Architecture, ModulePlan
 from ..network.provenance import FORGOTTEN, Recipe, Seen
+from ..pictures.decoding import UNRECORDED_RESIZING
 from .checksums import WEIGHTS_KEY
 from .codec import decode, encode
 from .facts import DataFacts, RunFacts
@@ -94,6 +95,8 @@ _NAMES_OF_FORMAT_1 = frozenset(
 
 def _oldest_format(record: Record) -> int:
     if record.recipe.data_hash is not None:
+        return 3
+    if (framing := record.preprocessor.framing) is not None and framing.resizing != UNRECORDED_RESIZING:
         return 3
     steps, network = record.preprocessor, record.architecture
     named_in_1 = {name_of("features", steps.features), network.activation} <= _NAMES_OF_FORMAT_1
