@@ -1,9 +1,11 @@
 """An exported file answers as the library does, needs no torch, and is written only if that has been checked."""
 
 import json
+import pickle
 import subprocess
 import sys
 import unicodedata
+import warnings
 
 import numpy as np
 import onnx
@@ -11,7 +13,9 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from onnx.shape_inference import infer_shapes
 from torch import nn
+from torch.utils.data import ConcatDataset, TensorDataset
 
 from wide_stoch_pac import fit, load
 from wide_stoch_pac.base.names import BUILT_IN
@@ -38,8 +42,11 @@ def exported(run, tmp_path, **options):
 
 
 def assert_same_labels(run, tmp_path, x):
-    labels, expected = exported(run, tmp_path).run(["label"], {"x": x})[0], np.asarray(run.predict(x))
-    assert labels.tolist() == expected.tolist() and len(set(labels)) > 1
+    model, expected = exported(run, tmp_path), run.predict(x).tolist()
+    for batch in (0, 1, 7, len(x)):
+        (labels,) = model.run(["label"], {"x": x[:batch]})
+        assert labels.tolist() == expected[:batch]
+    assert len(set(labels)) > 1
     return labels
 
 
@@ -92,7 +99,7 @@ def test_a_saved_table_run_answers_without_torch_and_carries_its_certificate(tab
     table_run.save(tmp_path / "run")
     result = load(tmp_path / "run").export(file, x=frame)
     assert result.inputs == tuple(frame.columns) and result.outputs == ("label_", "probabilities", "scores")
-    assert result.rows_checked > len(frame) and 0 < result.margin_used < 1
+    assert result.rows_checked > result.real_rows == len(frame) and 0 < result.margin_used < 1
     onnx.checker.check_model(file, full_check=True)
     command, cells = [sys.executable, "-c", WITHOUT_TORCH, file], json.dumps(frame.to_dict("list"))
     (labels, probabilities, _), metadata = json.loads(subprocess.check_output(command, input=cells.encode()))
@@ -103,23 +110,32 @@ def test_a_saved_table_run_answers_without_torch_and_carries_its_certificate(tab
     assert metadata["guarantee"] == table_run.certificate.sentence()
 
 
-def encoded(encoder, frame):
+def encoding(encoder):
     inputs = TableInputs(tuple(onnx_columns.columns_of(encoder)))
     graph = Graph(inputs.signature)
     graph.output("features", inputs.numbers(graph), np.float32, encoder.width)
-    return session(graph.model().SerializeToString()).run(None, inputs.feed(frame))[0]
+    return graph.model(), inputs
+
+
+def encoded(encoder, frame):
+    model, inputs = encoding(encoder)
+    return session(model.SerializeToString()).run(None, inputs.feed(frame))[0]
 
 
 WORDS = ["red", "Red", "a.c", "(x|y)*", "[", "\\d", "two words", "a\nb", "é", "한", "猫", "😀", "nan", "007", "1e999"]
 NUMBERS = ["0", "1", "10", "-2.5", "1e-07", "1e+22", "0.1", "9007199254740992", "1e+300"]
 
 
+@pytest.mark.filterwarnings("ignore:The exported file cannot tell a gap")
 def test_text_is_read_as_the_encoder_reads_it():
     encoder = TableEncoder.fit(pd.DataFrame({"c": [*WORDS, *NUMBERS, None]}))
     spaces = ["", " ", "\t\r\n", "\x1f", "\x85", "\xa0", "\u2003", "\u3000", "\u200b"]
     cells = [f"{space}{cell}{space}" for space in spaces for cell in ["", *WORDS, *NUMBERS, "tRUE", "FALSE"]]
     cells += [change(word) for word in WORDS for change in (str.upper, lambda w: unicodedata.normalize("NFD", w))]
-    cells += ["abc", "x", "7", "falſe"]
+    cells += ["abc", "x", "7", "falſe", "-.25E+01 ", "1.", "1.E1", "0." + "0" * 99 + "1e99"]
+    cells += [
+        f"{space}{float(n):{form}}{space}" for space in spaces[:3] for n in NUMBERS[:-1] for form in (".9f", ".18E")
+    ]
     cells += ["9" * 400, "inf", "0x1", "1_0", "１", "9007199254740993", "0.10000000000000001"]
     rng = np.random.RandomState(0)
     cells += ["".join(rng.choice([*"0011.e+- 25"], rng.randint(1, 5))) for _ in range(5000)]
@@ -127,6 +143,38 @@ def test_text_is_read_as_the_encoder_reads_it():
     expected = encoder(frame)
     assert expected.any(0).all() and not expected.any(1).all()
     assert [cells[row] for row in np.flatnonzero((encoded(encoder, frame) != expected).any(1))] == []
+
+
+def test_no_decimal_point_reaches_a_cast_which_would_read_it_by_the_locale():
+    model, _ = encoding(TableEncoder.fit(pd.DataFrame({"c": ["1", "1.5", "other"]})))
+    kinds = {value.name: value.type.tensor_type.elem_type for value in infer_shapes(model).graph.value_info}
+    casts = [node.input[0] for node in model.graph.node if node.op_type == "Cast"]
+    texts = [name for name in casts if kinds[name] == onnx.TensorProto.STRING]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in texts)
+    cells = np.array(["1.50", "1.", ".15e1", "0.15E1", "1.0\t"], object)
+    features, *cast = session(model.SerializeToString()).run(None, {"c": cells})
+    assert features.argmax(1).tolist() == [1, 0, 1, 1, 0] and features.any(1).all()
+    assert cast and "." not in "".join(np.concatenate(cast).ravel())
+
+
+def test_a_gap_is_a_gap_however_it_is_written(cli):
+    y = np.arange(60) % 2
+    frame = pd.DataFrame({"coat": np.where(y, None, "zinc"), "salt": np.where(y, "Na", "K"), "y": y})
+    frame.to_csv("a.csv", index=False)
+    assert cli("train", "a.csv", "--predictor", "fixed", "--out", "run", "--export", "a.onnx")[0] == 0
+    cells = np.array(["", None, np.nan, pd.NA, pd.NaT, "NA", " n/a ", "?", "zinc", "Na", "tin"], object)
+    feed, run = {"coat": cells, "salt": cells}, load("run")
+    with warnings.catch_warnings(action="ignore"):  # of drift
+        expected = run.module()(run.features(pd.DataFrame(feed))).detach()
+    np.testing.assert_allclose(session("a.onnx").run(["scores"], feed)[0], expected, rtol=1e-4, atol=1e-4)
+    assert len(expected.round(decimals=3).unique(dim=0)) == 4
+
+
+def test_a_category_that_is_spelt_like_a_gap_stays_a_category_with_a_warning():
+    encoder = TableEncoder.fit(pd.DataFrame({"pain": ["none", "mild", None]}), remember=True)
+    frame = pd.DataFrame({"pain": ["None", "none", np.nan, ""]})
+    with pytest.warns(UserWarning, match="passed as None.*'pain'"):
+        assert (encoded(encoder, frame) == encoder(frame)).all()
 
 
 def test_columns_of_every_dtype_are_encoded_to_the_last_bit():
@@ -228,6 +276,52 @@ def test_a_custom_module_is_exported_in_eval_mode_and_left_as_it_was(tmp_path):
     x, y = points()
     assert_same_labels(fit(x, y, **SMALL | {"features": module}), tmp_path, x)
     assert module.training and module[1].num_batches_tracked == 0
+
+
+class Tokens(nn.Module):
+    """Token 0 is padding, so a row of zeros has no mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(20, 4), nn.Linear(4, 2)
+
+    def forward(self, tokens):
+        real = (tokens != 0)[..., None]
+        return self.head((self.words(tokens) * real).sum(1) / real.sum(1))
+
+
+def test_a_module_is_checked_on_real_rows_that_no_copy_of_the_run_holds(tmp_path):
+    rng, y = np.random.RandomState(0), np.arange(80) % 2
+    x = (rng.randint(1, 10, (80, 4)) + 10 * y[:, None]) * (np.arange(4) <= rng.randint(4, size=(80, 1)))
+    run = fit(x, y, model=Tokens(), predictor="fixed", prior_epochs=20, epochs=1, networks=1)
+    assert "on 80 of your rows, where" in str(run.export(tmp_path / "model.onnx"))
+    content = pickle.dumps(run)
+    assert x[:8].tobytes() not in content
+    again = pickle.loads(content).export(tmp_path / "model.onnx")
+    assert again.real_rows == 0 < again.rows_checked and "--data FILE" in str(again)
+    assert np.array_equal(session(again.path).run(["label"], {"x": x})[0], run.predict(x))
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        lambda x: x[:, :, None].squeeze().softmax(-1).view(-1, 5),
+        lambda x: torch.cat([2 * part for part in x.split(4000)]),
+    ],
+    ids=["squeezes a batch of one", "splits a large batch"],
+)
+def test_code_that_depends_on_the_size_of_the_batch(tmp_path, features):
+    x, y = points()
+    assert_same_labels(fit(x, y, **SMALL | {"features": features}), tmp_path, np.tile(x, (30, 1)))
+
+
+def test_the_file_leads_with_a_doubt(tmp_path):
+    x, y = points(50)
+    with pytest.warns(UserWarning, match="may be void"):
+        run = fit(ConcatDataset([TensorDataset(torch.tensor(x), torch.tensor(y))] * 2), **SMALL)
+    metadata = exported(run, tmp_path).get_modelmeta().custom_metadata_map
+    assert metadata["guarantee"].startswith("This certificate may be void")
+    assert "copies" in [doubt["topic"] for doubt in json.loads(metadata["doubts"])]
 
 
 def test_a_feature_map_that_torch_cannot_trace_is_refused(tmp_path):

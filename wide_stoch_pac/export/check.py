@@ -13,7 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 import onnxruntime
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from ..base.precision import full_precision
 from ..bounds.statements import Label
@@ -21,12 +22,13 @@ from ..certification.counting import with_allowance
 from ..data.inputs import Examples, take
 from ..data.preprocessing import Preprocessor
 from .classifier import label_array
-from .inputs import Inputs
+from .inputs import Feed, Inputs
 from ..network.modules.body import float64_copy
 from ..training.calibration import Calibration
 
 # %% ../../nbs/4_library/export/check.ipynb #12ccc9d6
 _BLOCK, _BLOCK_VALUES = 1024, 4_000_000
+_SMALL_BATCHES = 3, 1, 0
 
 
 @contextmanager
@@ -58,23 +60,41 @@ class Comparison:
     ) -> None:
         self._inputs, self._preprocessor, self._calibration = inputs, preprocessor, calibration
         self._exact, self._labels = float64_copy(network, "cpu"), label_array(classes)
+        self.rows_compared = 0
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
         with _runtime_errors():
             self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
-    def margin_used(self, examples: Examples, what: str) -> float:
-        """The largest share of its allowance by which any score is off. A ValueError if the graph is not faithful."""
-        size = min(_BLOCK, max(1, _BLOCK_VALUES // math.prod(examples.shape[1:])))
-        blocks = (np.arange(start, min(start + size, len(examples))) for start in range(0, len(examples), size))
-        return max((self._compare(take(examples, rows), what, rows[0]) for rows in blocks), default=0.0)
+    def margin_used(self, examples: Examples, what: str, numbers: Sequence[int] | None = None) -> float:
+        """The largest share of its allowance by which any score is off. A ValueError if the graph is not faithful.
 
-    def _compare(self, examples: Examples, what: str, start: int) -> float:
-        with full_precision():
-            rows = self._preprocessor(examples).double()
-            exact, allowance = with_allowance(self._exact, rows, rows.new_zeros(()))
+        The error calls the examples `what`, and a row by its place or by its entry in `numbers`.
+        """
+        size, used = min(_BLOCK, max(1, _BLOCK_VALUES // math.prod(examples.shape[1:]))), 0.0
+        for start in range(0, len(examples), size):
+            rows = np.arange(start, min(start + size, len(examples)))
+            with full_precision():
+                features = self._preprocessor(block := take(examples, rows)).double()
+                exact, allowance = with_allowance(self._exact, features, features.new_zeros(()))
+            self.rows_compared += int((exact + allowance).isfinite().all(1).sum())
+            feed = self._inputs.feed(block)
+            for batch in (len(rows), *(_SMALL_BATCHES if start == 0 else ())):
+                part = {name: values[:batch] for name, values in feed.items()}
+                share, faults = self._compare(part, exact[:batch], allowance[:batch])
+                for cause, found in faults.items():
+                    if found.any():
+                        row = start + int(found.argmax())
+                        raise _disagreement(what, row if numbers is None else numbers[row], cause)
+                used = max(used, share)
+        return used
+
+    def _compare(self, feed: Feed, exact: Tensor, allowance: Tensor) -> tuple[float, dict[str, NDArray[np.bool_]]]:
         with _runtime_errors():
-            labels, *probabilities, scores = self._session.run(None, self._inputs.feed(examples))
+            labels, *probabilities, scores = self._session.run(None, feed)
+            if scores.shape != exact.shape:
+                raise ValueError(f"for a batch of {len(exact)} its scores have the shape {scores.shape}")
+        defined = (exact + allowance).isfinite().all(1).numpy()
         used = ((torch.from_numpy(scores) - exact).abs() / allowance).amax(1).numpy()
         faults = {
             "a score is off by more than the certificate allows for rounding": ~(used <= 1),
@@ -83,7 +103,4 @@ class Comparison:
         if self._calibration is not None:
             expected = self._calibration(torch.from_numpy(scores)).numpy()
             faults["the probabilities differ"] = ~np.isclose(probabilities[0], expected, rtol=0, atol=1e-9).all(1)
-        for cause, found in faults.items():
-            if found.any():
-                raise _disagreement(what, start + int(found.argmax()), cause)
-        return float(used.max())
+        return float(used[defined].max(initial=0)), {cause: found & defined for cause, found in faults.items()}

@@ -25,7 +25,7 @@ from .inputs import Inputs
 from ..features.maps import identity, in_eval_mode
 from ..network.activations import ACTIVATIONS
 from ..network.model import Elementwise
-from ..network.modules.body import Body, head_of
+from ..network.modules.body import Body
 from ..network.shaped.net import Joined
 from ..training.calibration import Calibration
 
@@ -42,49 +42,47 @@ _OPERATIONS = {
 }
 
 
-def _activation(graph: Graph, function: Callable[[Tensor], Tensor], x: str, width: int) -> str:
+def _activation(graph: Graph, function: Callable[[Tensor], Tensor], x: str, rows: Tensor) -> str:
     for name, operation in _OPERATIONS.items():
         if function == ACTIVATIONS[name].function:
             return graph.op(operation, x)
-    return graph.embed(trace(function, torch.ones(2, width), "the activation"), x)
+    return graph.embed(trace(function, rows, "the activation"), x)
 
 # %% ../../nbs/4_library/export/classifier.ipynb #c7d3ad38
-def _layers(graph: Graph, module: nn.Module, x: str, width: int) -> tuple[str, int]:
-    """The module's output and its width, given those of its input."""
+def _layers(graph: Graph, module: nn.Module, x: str, rows: Tensor, any_batch: bool) -> str:
+    """The module's output for the input x, of which `rows` are two examples."""
     if isinstance(module, nn.Sequential):
         for stage in module:
-            x, width = _layers(graph, stage, x, width)
-        return x, width
+            x, rows = _layers(graph, stage, x, rows, any_batch), stage(rows)
+        return x
     if isinstance(module, nn.Linear):
         weights = (graph.constant(value.detach().numpy(), np.float32) for value in module.parameters())
-        return graph.op("Gemm", x, *weights, transB=1), module.out_features
+        return graph.op("Gemm", x, *weights, transB=1)
     if isinstance(module, Body):
-        traced = trace(module, torch.zeros(2, width), "the module")
-        return graph.embed(traced, x), head_of(module.module, module.wiring.head).in_features
+        return graph.embed(trace(module, rows, "the module", any_batch=any_batch), x)
     if isinstance(module, Joined):
-        nodes, count = _layers(graph, module.nodes, x, width)
         passed = graph.op("Mul", x, graph.constant(module.factor, np.float32))
-        return graph.op("Concat", nodes, passed, axis=1), count + width
+        return graph.op("Concat", _layers(graph, module.nodes, x, rows, any_batch), passed, axis=1)
     if isinstance(module, nn.ReLU):
-        return graph.op("Relu", x), width
-    return _activation(graph, module.function if isinstance(module, Elementwise) else module, x, width), width
+        return graph.op("Relu", x)
+    return _activation(graph, module.function if isinstance(module, Elementwise) else module, x, rows)
 
 # %% ../../nbs/4_library/export/classifier.ipynb #e60712dc
-def _traced_features(preprocessor: Preprocessor, numbers: Tensor) -> onnx.GraphProto:
+def _traced_features(preprocessor: Preprocessor, numbers: Tensor, any_batch: bool) -> onnx.GraphProto:
     """The feature map, traced in eval mode and in its own dtype. The built-in ones hold for one batch size only."""
-    function, any_batch = preprocessor.function, not is_built_in(preprocessor.features)
+    function, any_batch = preprocessor.function, any_batch and not is_built_in(preprocessor.features)
     with in_eval_mode(function, torch.device("cpu")) as (device, dtype):
         pair = numbers[[0, -1]].to(device, torch.float32)
         return trace(lambda x: torch.as_tensor(function(x.to(dtype))), pair, "the feature map", any_batch=any_batch)
 
 
-def _features(graph: Graph, inputs: Inputs, preprocessor: Preprocessor, examples: Examples) -> str:
+def _features(graph: Graph, inputs: Inputs, preprocessor: Preprocessor, examples: Examples, any_batch: bool) -> str:
     """The network's input. `examples` are a few raw ones, with which to trace a feature map."""
     x, numbers = inputs.numbers(graph), preprocessor.numbers(preprocessor.conform(examples))
     if preprocessor.function is identity:
         x = graph.reshape(x, math.prod(numbers.shape[1:]))
     else:
-        x = graph.embed(_traced_features(preprocessor, numbers), graph.cast(x, np.float32))
+        x = graph.embed(_traced_features(preprocessor, numbers, any_batch), graph.cast(x, np.float32))
         graph.refuse_unless_finite(x, "the feature map gave NaN or an infinite value")
     x = graph.cast(x, np.float32) if preprocessor.scaler is None else scaled(graph, preprocessor.scaler, x)
     graph.refuse_unless_finite(x, "an input is too large for float32")
@@ -109,11 +107,17 @@ def classifier_graph(
     classes: Sequence[Label],
     calibration: Calibration | None,
     examples: Examples,
+    *,
+    any_batch: bool = True,
 ) -> onnx.ModelProto:
-    """A model whose outputs are the label, the probabilities if there is a calibration, and the scores."""
+    """A model whose outputs are the label, the probabilities if there is a calibration, and the scores.
+
+    Without `any_batch`, a module or a feature map of the user's is applied to one row at a time.
+    """
     graph, labels = Graph(inputs.signature), label_array(classes)
-    features = _features(graph, inputs, preprocessor, examples)
-    scores, _ = _layers(graph, network, features, preprocessor(examples).shape[1])
+    features = _features(graph, inputs, preprocessor, examples, any_batch)
+    with torch.no_grad():
+        scores = _layers(graph, network, features, preprocessor(examples)[[0, -1]], any_batch)
     highest = graph.unless_refused(graph.op("ArgMax", scores, axis=1, keepdims=0))
     graph.output("label", graph.op("Gather", graph.constant(labels, labels.dtype), highest), labels.dtype)
     if calibration is not None:

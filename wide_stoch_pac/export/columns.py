@@ -17,11 +17,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..base.checks import warn
 from .graph import Graph
 from ..tables.cells import format_number, lower_case, read_text
-from ..tables.encoding import NumericRule, TableEncoder, canonical_cells
+from ..tables.encoding import CategoricalRule, NumericRule, TableEncoder, canonical_cells
 from ..tables.scaling import Scaler
 from ..tables.schema import Column, Schema, as_typed
+from ..tables.value_formats import MISSING
 
 # %% ../../nbs/4_library/export/columns.ipynb #f6374b1d
 def scaled(graph: Graph, scaler: Scaler, x: str) -> str:
@@ -90,11 +92,14 @@ TEXT_LIMITS = (
     "the Ångström sign for Å, count as an unknown category.",
     "In a text column, a number with a three-digit exponent, with over 100 digits on one side of its point, or with "
     "white space beyond ASCII around it, is recognised only in the spelling that is listed among the categories.",
-    "The graph takes cells, not files. Markers of a gap such as NA, currency signs, thousands separators and dates "
-    "must be converted first. An input with a `meaning` takes the number that it describes.",
+    "In a text column, whatever is listed among its `gaps` is a gap. That includes the texts nan, None, <NA> and NaT, "
+    "which is how onnxruntime passes pandas' gaps, unless the column has such a category.",
+    "The graph takes cells, not files. In a column of numbers, markers of a gap, currency signs, thousands separators "
+    "and dates must be converted first. An input with a `meaning` takes the number that it describes.",
 )
 _DIGITS = r"((0|[1-9]\d{0,99})(\.\d{0,100})?|\.\d{1,100})"
 _NUMERAL = rf"[ \t-\r]*[+-]?{_DIGITS}([eE][+-]?\d{{1,2}})?[ \t-\r]*"  # none of these overflows a double
+_GAPS_OF_PANDAS = ("nan", "None", "<NA>", "NaT")
 _TRUTH = {"1": "true", "0": "false"}
 
 
@@ -146,6 +151,28 @@ def _value(category: str | None) -> float:
     cell = read_text(category or "")
     return math.nan if isinstance(cell, str) else cell
 
+# %% ../../nbs/4_library/export/columns.ipynb #ec9213dd
+def _number(graph: Graph, numerals: str) -> str:
+    """The doubles that a column of numerals spells."""
+
+    def text(value: object) -> str:
+        return graph.constant(value, object)
+
+    cells = graph.op("Concat", numerals, text([["0"]]), axis=0)  # an empty batch cannot be split
+    mantissa, small = graph.cut(cells, "e")
+    mantissa, capital = graph.cut(mantissa, "E")
+    whole, fraction = graph.cut(mantissa, ".")
+    for space in " \t\n\v\f\r":
+        fraction, _ = graph.cut(fraction, space)
+    # ONNX has no length of a string, but a 1 and n more digits lie between 10ⁿ and 2 · 10ⁿ
+    size = graph.op("Log", graph.cast(graph.joined(text("1"), fraction), float))
+    places = graph.op("Round", graph.op("Div", size, graph.constant(math.log(10), float)))
+    exponent = graph.op("Sub", graph.op("Add", graph.cast(small, float), graph.cast(capital, float)), places)
+    shifted = graph.joined(whole, fraction, text("e"), graph.cast(graph.cast(exponent, np.int64), object))
+    pointed = graph.op("RegexFullMatch", cells, pattern=r"[^.]*\.[^.]*")
+    numbers = graph.cast(graph.op("Where", pointed, shifted, cells), float)
+    return graph.op("Slice", numbers, *(graph.constant([end], np.int64) for end in (0, -1, 0)))
+
 # %% ../../nbs/4_library/export/columns.ipynb #772cbf29
 @dataclass(frozen=True)
 class TextColumn:
@@ -156,21 +183,30 @@ class TextColumn:
     categories: tuple[str | None, ...]
     any_case: bool = False
     typed: bool = False
+    markers: tuple[str, ...] = ()  # text that the schema reads as a gap
+
+    @property
+    def gaps(self) -> list[str]:
+        """The ways to write a gap."""
+        places = CategoricalRule(self.categories, self.any_case).places(_GAPS_OF_PANDAS)
+        return sorted({"", *self.markers, *(gap for gap, at in zip(_GAPS_OF_PANDAS, places, strict=True) if at < 0)})
 
     def features(self, graph: Graph, cells: str) -> str:
         """The column's features, from cells of shape (rows, 1)."""
+        blank = graph.op("RegexFullMatch", cells, pattern=f"{_padding()}{_either(self.gaps)}{_padding()}")
+        cells = graph.op("Where", blank, graph.constant("", object), cells)
         patterns = [_pattern(category, self.any_case, self.typed) for category in self.categories]
         matches = [graph.op("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
         found, values = graph.op("Concat", *matches, axis=1), [*map(_value, self.categories)]
         if not self.typed and not all(map(math.isnan, values)):
             numeral = graph.op("RegexFullMatch", cells, pattern=_NUMERAL)
-            number = graph.cast(graph.op("Where", numeral, cells, graph.constant("0", object)), np.float64)
+            number = _number(graph, graph.op("Where", numeral, cells, graph.constant("0", object)))
             equal = graph.op("And", numeral, graph.op("Equal", number, graph.constant(values, float)))
             found = graph.op("Or", found, equal)
         return graph.cast(found, np.float32)
 
     def probes(self, rng: np.random.RandomState) -> list[object]:
-        cells: list[object] = ["", " ", "never seen", "TRUE", "False", "007"]
+        cells: list[object] = ["", " ", math.nan, *self.markers, "never seen", "TRUE", "False", "007"]
         for category in filter(None, self.categories):
             cells += [category, f" {category}\t", unicodedata.normalize("NFD", category), category.swapcase()]
             cells += [category.removeprefix("'")] * self.typed
@@ -181,14 +217,14 @@ class TextColumn:
     def feed(self, column: "pd.Series[Any]") -> NDArray[Any]:
         """A frame's column as the graph's input."""
         numbers, words = canonical_cells(column.astype("category").to_frame(), dtype=np.float64)
-        cells = np.empty(len(column), object)
+        cells, gaps = np.empty(len(column), object), self.gaps
         for row, (given, number, word) in enumerate(zip(column, numbers[:, 0].tolist(), words, strict=True)):
             text = word.removeprefix("0:").removesuffix("\n") if math.isnan(number) else format_number(number)
-            cells[row] = given if isinstance(given, str) else text
+            cells[row] = str(given) if isinstance(given, str) or str(given) in gaps else text
         return cells
 
     def to_json(self) -> dict[str, object]:
-        return {"column": self.name, "categories": list(self.categories), "any_case": self.any_case}
+        return {"column": self.name, "categories": list(self.categories), "any_case": self.any_case, "gaps": self.gaps}
 
 # %% ../../nbs/4_library/export/columns.ipynb #e9535741
 def columns_of(encoder: TableEncoder, schema: Schema | None = None) -> list[NumberColumn | TextColumn]:
@@ -200,7 +236,13 @@ def columns_of(encoder: TableEncoder, schema: Schema | None = None) -> list[Numb
         if isinstance(rule, NumericRule):
             columns.append(NumberColumn(name, rule.fill, rule.marks_gaps, rule.scaler, read.meaning))
         elif read.meaning is None:
-            columns.append(TextColumn(name, rule.categories, rule.any_case, read.kind == "typed"))
+            markers = sorted(MISSING) if schema and schema.layout and read.kind == "plain" else ()
+            columns.append(text := TextColumn(name, rule.categories, rule.any_case, read.kind == "typed", (*markers,)))
+            if rule.marks_gaps and (taken := [gap for gap in _GAPS_OF_PANDAS if gap not in text.gaps]):
+                warn(
+                    f"The exported file cannot tell a gap that is passed as {taken[0]} from the category of that name "
+                    f'in column {name!r}. Pass that column\'s gaps as "", as with .fillna("").'
+                )
         else:
             raise ValueError(f"column {name!r} is empty in the prior's rows, so it cannot be exported; drop it")
     return columns

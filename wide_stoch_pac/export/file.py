@@ -10,14 +10,13 @@ import copy
 import json
 import math
 import os
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, helper
 from torch import nn
 
@@ -25,11 +24,15 @@ from .. import __version__
 from ..base.files import check_writable, write_file
 from ..base.runtime import frozen_stream
 from ..data.inputs import Examples, take
-from ..data.preprocessing import Preprocessor
+from ..data.preprocessing import Preprocessor, is_built_in
 from .check import Comparison
 from .classifier import classifier_graph
 from .columns import TEXT_LIMITS
-from .inputs import Inputs, inputs_of
+from .inputs import ArrayInput, Inputs, inputs_of
+from .sample import sample_of
+from ..network.modules.body import Body
+from ..report.assumptions import doubts_of
+from ..report.summary import guarantee
 from ..saved.record import Record
 from ..training.calibration import Calibration
 
@@ -52,13 +55,17 @@ class Exported:
     outputs: tuple[str, ...]
     rows_checked: int
     margin_used: float
+    real_rows: int = 0  # of those checked; the others were made up
 
     def __str__(self) -> str:
         takes = "one input" if len(self.inputs) == 1 else f"{len(self.inputs):,} inputs"
+        counts = {"of your rows": self.real_rows, "made-up rows": self.rows_checked - self.real_rows}
+        rows = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        advice = "" if self.real_rows else "\nTo check it on real rows, export again with x=rows (--data FILE)."
         return (
             f"Wrote {self.path}, with {takes} and the outputs {', '.join(self.outputs)}.\n"
-            f"In onnxruntime it agrees with the library on {self.rows_checked:,} rows, "
-            f"where rounding takes at most {math.ceil(100 * self.margin_used)}% of the certificate's margin."
+            f"In onnxruntime it agrees with the library on {rows}, "
+            f"where rounding takes at most {math.ceil(100 * self.margin_used)}% of the certificate's margin.{advice}"
         )
 
 # %% ../../nbs/4_library/export/file.ipynb #a027804c
@@ -80,24 +87,35 @@ def export_destination(path: str | os.PathLike[str]) -> Path:
     return file
 
 # %% ../../nbs/4_library/export/file.ipynb #ffb08fb5
-def _encodable(preprocessor: Preprocessor, network: nn.Sequential, batches: Sequence[Examples]) -> list[Examples]:
-    """The batches that the library accepts. A custom feature map or module need not be defined on made-up examples."""
-    accepted = []
-    for batch in batches:
-        with suppress(ValueError, IndexError, RuntimeError), torch.no_grad():
-            network(preprocessor(batch))
-            accepted.append(batch)
-    return accepted
+def _made_up(inputs: Inputs, preprocessor: Preprocessor, network: nn.Sequential, has_real: bool) -> list[Examples]:
+    """The batches of made-up examples that the library accepts."""
+    own, accepted = isinstance(network[0], Body) and isinstance(inputs, ArrayInput), []
+    for batch in [] if own and has_real else inputs.probes(frozen_stream("export", 0)):
+        with suppress(ValueError, IndexError, RuntimeError, AssertionError), torch.no_grad():
+            rows = preprocessor(batch)
+            kept = network(rows).isfinite().all(1) & (rows.any(1) | (not own))
+            accepted.append(take(batch, kept.nonzero()[:, 0].numpy()))
+    return list(filter(len, accepted))
 
 
 def _metadata(record: Record, inputs: Inputs) -> dict[str, str]:
     values = {
         "certificate": record.to_json(),
+        "doubts": [asdict(doubt) for doubt in doubts_of(record)],
         "classes": list(record.classes),
         "inputs": inputs.to_json(),
         "limits": [*_LIMITS, *(TEXT_LIMITS if record.columns else ())],
     }
-    return {"guarantee": record.certificate.sentence()} | {name: json.dumps(value) for name, value in values.items()}
+    return {"guarantee": guarantee(record)} | {name: json.dumps(value) for name, value in values.items()}
+
+# %% ../../nbs/4_library/export/file.ipynb #a5e30fd9
+def _serialised(model: ModelProto, record: Record, inputs: Inputs) -> bytes:
+    model.producer_name, model.producer_version, model.doc_string = PRODUCER, __version__, guarantee(record)
+    helper.set_model_props(model, _metadata(record, inputs))
+    with suppress(EncodeError):
+        if len(content := model.SerializeToString()) <= _LARGEST:
+            return content
+    raise ValueError("this model is larger than the 2 GB that one ONNX file can hold")
 
 # %% ../../nbs/4_library/export/file.ipynb #f3e773fb
 def write_onnx(
@@ -108,30 +126,31 @@ def write_onnx(
     calibration: Calibration | None,
     x: object,
 ) -> Exported:
-    """Write the file if it agrees with the library on made-up examples, and on x unless that is None."""
-    file, inputs, network = export_destination(path), inputs_of(preprocessor), copy.deepcopy(network).cpu()
-    batches = [
-        ("the made-up examples", batch)
-        for batch in _encodable(preprocessor, network, inputs.probes(frozen_stream("export", 0)))
-    ]
-    if x is not None and len(given := inputs.restored(preprocessor.conform(x))):
-        batches.insert(0, ("your examples", given))
-    if not batches:
+    """Write the file if it agrees with the library on x, or on the sample that was kept, and on made-up examples."""
+    file, inputs = export_destination(path), inputs_of(preprocessor)
+    (x, numbers), what = (sample_of(network), "the training examples") if x is None else ((x, None), "your examples")
+    real = [] if x is None else list(filter(len, [inputs.restored(preprocessor.conform(x))]))
+    network = copy.deepcopy(network).cpu()
+    made_up = _made_up(inputs, preprocessor, network, bool(real))
+    if not real and not made_up:
         raise ValueError(
             "the feature map or the module fails on made-up examples; pass some real ones, on which to check the export"
         )
+    parts, first = (inputs, preprocessor, network, record.classes, calibration), [*real, *made_up][0]
+    pair = take(first, np.arange(min(2, len(first))))
 
-    parts = inputs, preprocessor, network, record.classes, calibration
-    _, first = batches[0]
-    model = classifier_graph(*parts, take(first, np.arange(min(2, len(first)))))
-    model.producer_name, model.producer_version, model.doc_string = PRODUCER, __version__, record.certificate.sentence()
-    helper.set_model_props(model, _metadata(record, inputs))
-    if sum(array.ByteSize() for array in model.graph.initializer) > _LARGEST:
-        raise ValueError("this model is larger than the 2 GB that one ONNX file can hold")
-    content = model.SerializeToString()
+    def write(model: ModelProto) -> Exported:
+        comparison = Comparison(content := _serialised(model, record, inputs), *parts)
+        used, real_rows = [comparison.margin_used(each, what, numbers) for each in real], comparison.rows_compared
+        used += [comparison.margin_used(each, "the made-up examples") for each in made_up]
+        write_file(export_destination(file), content)
+        names = (tuple(value.name for value in side) for side in (model.graph.input, model.graph.output))
+        return Exported(Path(path), next(names), next(names), comparison.rows_compared, max(used), real_rows)
 
-    comparison = Comparison(content, *parts)
-    used = max(comparison.margin_used(batch, what) for what, batch in batches)
-    write_file(export_destination(file), content)
-    names = (tuple(value.name for value in side) for side in (model.graph.input, model.graph.output))
-    return Exported(Path(path), next(names), next(names), sum(len(batch) for _, batch in batches), used)
+    model = classifier_graph(*parts, pair)
+    try:
+        return write(model)
+    except ValueError:
+        if is_built_in(preprocessor.features) and not isinstance(network[0], Body):
+            raise
+    return write(classifier_graph(*parts, pair, any_batch=False))

@@ -6,17 +6,19 @@
 __all__ = ['OPSET', 'ROWS', 'Graph', 'trace']
 
 # %% ../../nbs/4_library/export/graph.ipynb #20e95727
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
+from functools import partial, reduce
 from io import StringIO
 
 import numpy as np
 import onnx
 import torch
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import compose, helper, numpy_helper
+from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from ..base.checks import first_line
@@ -28,6 +30,10 @@ ROWS = "rows"
 
 def _element(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _size(value: onnx.ValueInfoProto, axis: int) -> int:
+    return int(value.type.tensor_type.shape.dim[axis].dim_value)
 
 # %% ../../nbs/4_library/export/graph.ipynb #04812317
 class _Operations:
@@ -55,6 +61,16 @@ class _Operations:
         self._proto.node.append(helper.make_node(kind, inputs, [output], **attributes))  # type: ignore[arg-type]
         return output
 
+    def cut(self, text: str, delimiter: str) -> tuple[str, str]:
+        """What stands before the first delimiter in each string, and what follows it, or "0" if there is none."""
+        parts = self.op("StringSplit", self.joined(text, self.constant(f"{delimiter}0", object)), delimiter=delimiter)
+        self._proto.node[-1].output.append(self._fresh())  # the number of parts
+        before, after = (self.op("Gather", parts, self.constant(place, np.int64), axis=-1) for place in (0, 1))
+        return before, after
+
+    def joined(self, *texts: str) -> str:
+        return reduce(partial(self.op, "StringConcat"), texts)
+
     def cast(self, x: str, dtype: DTypeLike) -> str:
         return self.op("Cast", x, to=_element(dtype))
 
@@ -71,6 +87,18 @@ class _Operations:
 
     def model(self) -> onnx.ModelProto:
         return helper.make_model(self._proto, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=_IR_VERSION)
+
+# %% ../../nbs/4_library/export/graph.ipynb #afa9c8e1
+def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
+    """Rename everything in a graph. onnx's own function misses the outer names that a loop's body uses."""
+    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *graph.node):
+        named.name = named.name and prefix + named.name
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name and prefix + name for name in names]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _add_prefix(attribute.g, prefix)
 
 # %% ../../nbs/4_library/export/graph.ipynb #2b991198
 class Graph(_Operations):
@@ -94,15 +122,27 @@ class Graph(_Operations):
 
     def embed(self, traced: onnx.GraphProto, x: str) -> str:
         """Apply a graph that `trace` made. One made for a single example is applied to each row in turn."""
-        inner = compose.add_prefix_graph(traced, f"{self._fresh()}/")
-        if inner.input[0].type.tensor_type.shape.dim[0].dim_value == 1:
-            stacked = self.op(
-                "Scan", self.op("Unsqueeze", x, self.constant([1], np.int64)), body=inner, num_scan_inputs=1
-            )
-            return self.op("Squeeze", stacked, self.constant([1], np.int64))
-        self._proto.node.extend([helper.make_node("Identity", [x], [inner.input[0].name]), *inner.node])
-        self._proto.initializer.extend(inner.initializer)
-        return str(inner.output[0].name)
+        _add_prefix(inner := copy.deepcopy(traced), f"{self._fresh()}/")
+        nothing = self.constant(np.zeros((0, _size(inner.output[0], 1))), np.float32)
+        with self._branch() as some:
+            if _size(inner.input[0], 0) == 1:
+                one = self.constant([1], np.int64)
+                self.op("Squeeze", self.op("Scan", self.op("Unsqueeze", x, one), body=inner, num_scan_inputs=1), one)
+            else:
+                some.node.extend([helper.make_node("Identity", [x], [inner.input[0].name]), *inner.node])
+                some.initializer.extend(inner.initializer)
+                self.op("Identity", inner.output[0].name)
+        with self._branch() as none:
+            self.op("Identity", nothing)
+        return self.op("If", self.cast(self.op("Shape", x, end=1), bool), then_branch=some, else_branch=none)
+
+    @contextmanager
+    def _branch(self) -> Iterator[onnx.GraphProto]:
+        """Collect operations in a graph of their own, whose output is that of the last."""
+        outer, self._proto = self._proto, (branch := onnx.GraphProto(name=self._fresh()))
+        yield branch
+        branch.output.append(helper.make_tensor_value_info(branch.node[-1].output[0], _element(np.float32), None))
+        self._proto = outer
 
 # %% ../../nbs/4_library/export/graph.ipynb #1bfef5b6
 class _Rows(nn.Module):
@@ -129,10 +169,17 @@ def _quietly() -> Iterator[None]:
         logging.disable(disabled)
 
 # %% ../../nbs/4_library/export/graph.ipynb #4cb3e6fe
+def _takes_any_batch(program: torch.export.ExportedProgram) -> bool:
+    conditions = (node.target is torch.ops.aten._assert_scalar.default for node in program.graph.nodes)
+    return not any(conditions) and all(sizes.upper >= 2**16 - 1 for sizes in program.range_constraints.values())
+
+
 def _capture(module: _Rows, examples: Tensor, any_batch: bool) -> torch.export.ExportedProgram:
     if any_batch:
         with suppress(Exception):
-            return torch.export.export(module, (examples,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            program = torch.export.export(module, (examples,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            if _takes_any_batch(program):
+                return program
     return torch.export.export(module, (examples[:1],))
 
 
@@ -143,7 +190,7 @@ def trace(
     module = _Rows(function)
     try:
         with _quietly(), torch.no_grad():
-            module(examples[:1])  # whatever the function caches must be made of real tensors
+            _, width = module(examples[:1]).shape  # whatever the function caches must be made of real tensors
             program = torch.onnx.export(
                 _capture(module, examples, any_batch), opset_version=OPSET, optimize=False, verbose=False
             )
@@ -155,6 +202,7 @@ def trace(
             f"torch cannot export {what} to ONNX ({cause}); write it in torch operations alone, "
             "with no NumPy and no branch that depends on a tensor's values"
         ) from error
+    graph.output[0].type.tensor_type.shape.dim[1].dim_value = width
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")  # these hold stack traces, with the paths of this machine
     return graph

@@ -44,7 +44,7 @@ def export_onnx(
     calibration: Calibration | None = None,
     x: object = None,
 ) -> "Exported":
-    """Write a fixed predictor as one ONNX file, after checking it on made-up examples and on any in `x`."""
+    """Write a fixed predictor as one ONNX file, after checking it on the examples `x`, or on those that were kept."""
     if network is None or not record.certificate.deterministic:
         raise ValueError(
             "this run's certificate covers a classifier that draws new weights for every answer, and no one network; "

@@ -27,6 +27,7 @@ from wide_stoch_pac.certification.leakage import (
 )
 from ..certification.samplers import exact_kl
 from ..data.inputs import Examples
+from ..export.sample import keep_sample
 from ..features.maps import FeatureMap
 from .certifier import Progress
 from .input_kinds import Data, read_examples
@@ -153,4 +154,6 @@ def certify(
     chosen, certifier = _as_candidate(net, plan), plan.candidates[0].certifier
     unchecked = _guard(net, chosen.net, plan.data.examples, chosen.x, plan.data.labels, unseen)
     certifier = replace(certifier, assumptions=(*unchecked, *certifier.assumptions), recorded=options)
-    return certifier.certify(chosen, progress)
+    run = certifier.certify(chosen, progress)
+    keep_sample(run.drawn, plan.data.examples)
+    return run

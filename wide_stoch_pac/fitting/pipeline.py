@@ -17,6 +17,7 @@ from torch import Generator, Tensor
 from ..base.runtime import own_settings
 from ..base.stages import NOBODY, Bookmark, Follower, Inputs, followed_by
 from ..certification.earlier_splits import check_earlier_splits
+from ..export.sample import keep_sample
 from .certifier import Progress
 from .checkpoints import AnyTrainer, Checkpoints, KeptBookmark
 from .plan import Plan, plan_fit
@@ -82,6 +83,7 @@ def run_plan(plan: Plan, monitor: Monitor) -> Run:
         run = certifier.certify(replace(trained, preprocessor=steps), monitor.report)
     if getattr(run.certificate, "argument", None) == "prior" and run.history:
         monitor.note("The first network was the better one, and is kept. The epochs above did not change it.")
+    keep_sample(run.drawn, plan.data.examples)
     return run
 
 # %% ../../nbs/4_library/fitting/pipeline.ipynb #5714e9b2

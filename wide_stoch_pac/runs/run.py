@@ -189,7 +189,8 @@ class Run(_Predictor, _Reporter):
     def export(self, path: str | os.PathLike[str], *, x: object = None) -> "Exported":
         """Write a fixed predictor as one ONNX file, from raw inputs to labels, with the certificate in its metadata.
 
-        The file is checked against `predict` on made-up inputs, and on the examples `x` if you give any.
+        The file is checked against `predict` on the examples `x`. Without them, a run that `fit` has just returned
+        uses some of its training rows, and one that was loaded uses made-up rows alone.
         """
         network = _fixed_network(self, "exporting")
         return export_onnx(path, self.record, self.preprocessor, network, calibration=self.facts.calibration, x=x)
