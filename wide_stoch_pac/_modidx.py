@@ -3143,6 +3143,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'wide_stoch_pac/saved/record.py'),
                                              'wide_stoch_pac.saved.record.Record.to_json': ( '4_library/saved/record.html#record.to_json',
                                                                                              'wide_stoch_pac/saved/record.py'),
+                                             'wide_stoch_pac.saved.record._check_sizes': ( '4_library/saved/record.html#_check_sizes',
+                                                                                           'wide_stoch_pac/saved/record.py'),
                                              'wide_stoch_pac.saved.record._oldest_format': ( '4_library/saved/record.html#_oldest_format',
                                                                                              'wide_stoch_pac/saved/record.py'),
                                              'wide_stoch_pac.saved.record._read': ( '4_library/saved/record.html#_read',

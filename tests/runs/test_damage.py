@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 
 from wide_stoch_pac import fit, load, verify
-from wide_stoch_pac.saved.checksums import check_checksums
+from wide_stoch_pac.saved.checksums import check_checksums, reseal
 
 RECORD, WEIGHTS = FILES = "certificate.json", "weights.safetensors"
 Y = np.arange(60) % 2
@@ -127,6 +127,7 @@ def header(text):
         (WEIGHTS, b"\xff" * 9, None, "its header alone"),
         (WEIGHTS, header('{"a":{"data_offsets":[0,1099511627776]}}'), None, "header describes 1,099"),
         (WEIGHTS, header('{"a":{"data_offsets":[0,1]},"b":{"data_offsets":[0,1]}}') + b"0", None, "overlap"),
+        (WEIGHTS, header('{"a":{"data_offsets":[0,0],"shape":[1000000000,0]}}'), None, "too short for"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -135,6 +136,21 @@ def test_an_oversized_file_is_refused_unread(folder, name, content, size, cause)
         file.write(content)
         file.truncate(size)
     with pytest.raises(ValueError, match=cause):
+        load(folder)
+
+
+def test_huge_counts_are_refused_even_under_checksums_that_fit(folder):
+    record = json.loads((folder / RECORD).read_text())
+    record["tally"]["predictions"][0] += 10**12
+    record["m"] += 10**12
+    record["data"]["rows"] += 10**12
+    (folder / RECORD).write_text(json.dumps(record))
+    reseal(folder)
+    assert "too many beside" in str(verify(folder))
+    record["network"]["sizes"][0] = 10**9
+    (folder / RECORD).write_text(json.dumps(record))
+    reseal(folder)
+    with pytest.raises(ValueError, match="1,000,000,000 values"):
         load(folder)
 
 

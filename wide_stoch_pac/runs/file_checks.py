@@ -117,6 +117,8 @@ def _check_split(run: Run) -> Check:
         return Check("split", unfitted, f"no rows were set aside to learn the prior, {fitted}")
     if recipe.fraction is None or recipe.seed != run.facts.settings["seed"]:
         return Check("split", False, "rows were set aside to learn the prior, but its share or seed is not this run's")
+    if rows > max(20_000_000, 1000 * len(run.prior_rows)):  # shuffling them would take gigabytes
+        return Check("split", False, f"it claims {rows:,} rows, too many beside the {len(run.prior_rows):,} set aside")
     counted = rows == run.certificate.m + len(run.prior_rows)
     same = counted and np.array_equal(
         seeded_split(rows, recipe.fraction, run.facts.settings["seed"], recipe.data_hash)[0], run.prior_rows
@@ -128,7 +130,7 @@ def _check_split(run: Run) -> Check:
 def _or_failed(name: str, check: Callable[[Run], Check], run: Run) -> Check:
     try:
         return check(run)
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError, MemoryError) as error:
         return Check(name, False, f"the record makes no sense here ({error})")
 
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/4_library/saved/opening.ipynb #8a3bba7f
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -91,5 +92,7 @@ def read_header(file: BinaryIO) -> Header:
         raise ValueError(f"it has {size:,} bytes, and its header describes {described:,}")
     if sum(abs(end - begin) for begin, end in spans) != size - start:
         raise ValueError("its tensors overlap, or leave gaps")
+    if any(math.prod(filter(None, entry["shape"])) > size for entry in tensors.values()):  # even one that is empty
+        raise ValueError("a tensor has a shape that the file is too short for")
     np.empty(size, np.uint8)  # touches no memory, and fails at once if there is not that much
     return Header(tensors, metadata, start)

@@ -6,6 +6,7 @@
 __all__ = ['NEWEST_FORMAT', 'versions', 'Record']
 
 # %% ../../nbs/4_library/saved/record.ipynb #9adcea97
+import math
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -82,6 +83,7 @@ class Record:
     def from_json(cls, saved: Mapping[str, Any]) -> "Record":
         """The inverse of `to_json`, with a custom feature map left as its name. The stated bound is not read."""
         record = cls(**_read(saved))
+        _check_sizes(record)
         if saved["columns"] != record.columns:
             raise ValueError("the columns do not match the preprocessing")
         return record
@@ -99,6 +101,8 @@ def _oldest_format(record: Record) -> int:
     if (framing := record.preprocessor.framing) is not None and framing.resizing != UNRECORDED_RESIZING:
         return 3
     steps, network = record.preprocessor, record.architecture
+    if steps.schema is not None and getattr(steps.schema.layout, "skipped", ()):
+        return 3
     named_in_1 = {name_of("features", steps.features), network.activation} <= _NAMES_OF_FORMAT_1
     fits_1 = named_in_1 and network.posterior == "diagonal" and steps.fits_format_1
     return record.certificate.format_version if fits_1 else 2
@@ -150,6 +154,17 @@ def _read_seen(saved: Mapping[str, Any] | None, recipe: Recipe, data: DataFacts)
         return Seen(repeats=FORGOTTEN if recipe.fraction and data.repetition else None)
     digests = {name: saved.get(name) for name in ("repeats", "labels")}
     return decode({"widths": saved["widths"], **digests}, Seen, "seen")
+
+# %% ../../nbs/4_library/saved/record.ipynb #71f1723d
+_MOST_VALUES = 1 << 26
+
+
+def _check_sizes(record: Record) -> None:
+    inputs, plan = record.architecture.sizes[0], record.architecture.module
+    if (values := max(math.prod(record.preprocessor.shape), inputs)) > _MOST_VALUES:
+        raise ValueError(f"an example would have {values:,} values, and a run's may have {_MOST_VALUES:,}")
+    if plan is not None and math.prod(plan.wiring.shape) != inputs:
+        raise ValueError("the shape that the module is fed does not match the network's inputs")
 
 # %% ../../nbs/4_library/saved/record.ipynb #e87c813f
 def _read(saved: Mapping[str, Any]) -> dict[str, Any]:
