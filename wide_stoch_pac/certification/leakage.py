@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.precision import full_precision
-from ..base.runtime import torch_stream
+from ..base.runtime import holding_global_generators, torch_stream
 from ..data.hashing import hash_variants, measurement_hashes, row_hashes
 from ..data.inputs import Examples, as_examples, take
 from ..network.model import Model
@@ -158,7 +158,7 @@ def predicts_alike(net: Model, plain: Model, rows: Tensor) -> bool:
     rows, theirs = rows[:: len(rows) // 2000 + 1], copy.deepcopy(net).to(rows.device, torch.float32)
     if isinstance(theirs, ModuleNet) and isinstance(plain, ModuleNet):
         theirs.rewire(plain.plan.wiring)
-    with full_precision(), torch.random.fork_rng(devices=[]):
+    with full_precision(), holding_global_generators(rows.device):
         try:
             labels = [each(rows, torch_stream("comparison", 0, rows.device)).argmax(1) for each in (theirs, plain)]
         except (TypeError, ValueError, RuntimeError):  # it is called in some other way, so it is another function

@@ -22,9 +22,10 @@ from ..certification.measurement import MeasurementOptions
 from .posterior import Candidate
 from ..network.modules.checks import check_module
 from ..network.modules.net import ModuleNet
+from ..report.assumptions import doubts_for
 from ..runs.run import Run, scores_of
 from ..saved.codec import FrozenJson
-from ..saved.facts import Assumption, DataFacts, RunFacts
+from ..saved.facts import Assumption, DataFacts, LabelColumn, RunFacts
 from ..saved.record import versions
 from ..training.calibration import Calibration
 
@@ -52,11 +53,13 @@ class Certifier:
     charges: tuple[Charge, ...]
     assumptions: tuple[Assumption, ...]
     recorded: Collection[str] | None = None
+    label: LabelColumn | None = None
 
     def certify(self, chosen: Candidate, progress: Progress | None = None) -> Run:
         """Measure the chosen network, and make a run of it."""
         settings, net = replace(chosen.settings, prior_candidates=total(self.charges)), chosen.net
-        net.provenance = replace(net.provenance, charges=self.charges, canonical=chosen.preprocessor.canonical)
+        doubts, canonical = doubts_for(self.assumptions, net.provenance), chosen.preprocessor.canonical
+        net.provenance = replace(net.provenance, charges=self.charges, canonical=canonical, doubts=doubts)
         if isinstance(net, ModuleNet):  # training may have opened a path that was shut at the start
             check_module(net, chosen.x)
         options = MeasurementOptions(**{each.name: getattr(settings, each.name) for each in fields(MeasurementOptions)})
@@ -73,6 +76,8 @@ class Certifier:
             charges=self.charges,
             tally=found.tally,
             trusted=self.assumptions,
+            doubts=doubts,
+            label=self.label,
             confusion=found.confusion,
             journal=chosen.journal,
             calibration=None if found.network is None else _calibration(chosen, found.network),

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
+from ..base.doubts import gathering_doubts, suspect
 from ..base.runtime import own_settings, pick_device
 from ..bounds.inequalities import Inequality
 from ..bounds.statements import Label
@@ -30,12 +31,12 @@ from ..data.inputs import Examples
 from ..export.sample import keep_sample
 from ..features.maps import FeatureMap
 from .certifier import Progress
-from .input_kinds import Data, read_examples
+from .input_kinds import Data, label_column, read_examples
 from .models import set_input_shape
 from .plan import Plan, make_plan
 from .posterior import Candidate
 from .settings import Settings
-from .table_input import warn_of_row_numbers
+from .table_input import examine
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..report.assumptions import about_the_split
@@ -54,10 +55,11 @@ def _classes(y: Any, q: int, classes: Sequence[Label] | None) -> Sequence[Label]
 
 def _plan(net: Model, x: object, y: object, options: dict[str, Any]) -> Plan:
     module = net.body.module if isinstance(net, ModuleNet) and options["backbone"] is None else None
+    label = label_column(x, y)
     kind, examples, y = read_examples(x, y, Settings(**options, model=module))
     q = net.sizes[-1]
     options = options | {"classes": _classes(y, q, options["classes"]), "device": pick_device(options["device"]).type}
-    data = Data.of(kind, examples, y, options["classes"])
+    data = Data.of(kind, examples, y, options["classes"], label=label)
     if len(data.classes) != q:
         raise ValueError(
             f"the network has {q} outputs, but there are {len(data.classes)} classes; list them in classes="
@@ -67,10 +69,9 @@ def _plan(net: Model, x: object, y: object, options: dict[str, Any]) -> Plan:
     if module is not None and options["features"] is None:
         options["features"] = "none"
     options |= {"posterior": net.architecture().posterior, "prior": "normal", "epochs": 0}
-    for assumption in (split := tuple(about_the_split(net.provenance.recipe))):
-        warn(assumption.statement)
-    data = replace(data, assumptions=(*warn_of_row_numbers(examples, data.labels), *split))
-    return make_plan(options, data, trained=net.provenance)
+    for doubt in about_the_split(net.provenance.recipe):
+        suspect(doubt)
+    return make_plan(options, examine(data), trained=net.provenance)
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #fb5ba313
 def _as_candidate(net: Model, plan: Plan) -> Candidate:
@@ -113,6 +114,7 @@ def _guard(net: Model, plain: Model, raw: Examples, rows: Tensor, labels: Tensor
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #d6aef148
 @own_settings()
+@gathering_doubts()
 def certify(
     net: Model,
     x: Any,

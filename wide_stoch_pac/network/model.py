@@ -21,6 +21,7 @@ from ..base.checks import warn
 from ..base.names import BUILT_IN, check_name, name_of
 from ..base.runtime import normal_like
 from ..bounds.charges import list_charges, total
+from .activations import given_function
 from .modules.body import Wiring
 from .moments import RELU, Activation
 from .provenance import FORGOTTEN, Provenance, Recipe, Seal, Seen
@@ -80,7 +81,7 @@ def plain_layer(matrix: Tensor, offset: Tensor | None) -> nn.Linear:
 # %% ../../nbs/4_library/network/model.ipynb #6c6a7d49
 def activation_module(activation: Activation) -> nn.Module:
     """The module that applies an activation."""
-    return nn.ReLU() if activation == RELU else Elementwise(activation.function)
+    return nn.ReLU() if activation == RELU else Elementwise(given_function(activation))
 
 # %% ../../nbs/4_library/network/model.ipynb #3e41be6c
 NodeLaw = Callable[[Tensor], tuple[Tensor, Tensor]]

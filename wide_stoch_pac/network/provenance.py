@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..base.doubts import Doubt
 from ..bounds.charges import Charge
 from .priors import DATA_FREE, PRIORS, NormalPrior, Prior
 
@@ -105,6 +106,7 @@ class Provenance:
     charges: tuple[Charge, ...] = ()
     seal: Seal = Seal()
     canonical: bool = False
+    doubts: tuple[Doubt, ...] = ()  # of the run that the network came from
 
     def to_bytes(self) -> bytes:
         """A line of JSON, followed by the hashes."""
@@ -116,6 +118,7 @@ class Provenance:
             "charges": [asdict(charge) for charge in self.charges],
             "seal": astuple(self.seal),
             "canonical": self.canonical,
+            "doubts": [[doubt.topic, doubt.because, doubt.advice] for doubt in self.doubts],
         }
         return json.dumps(facts).encode() + b"\n" + self.seen.packed
 
@@ -130,4 +133,5 @@ class Provenance:
             tuple(Charge(**charge) for charge in facts["charges"]),
             Seal(digest, tuple(activation)),
             facts["canonical"],
+            tuple(Doubt(*each) for each in facts.get("doubts", ())),
         )

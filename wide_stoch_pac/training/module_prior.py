@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..base.runtime import own_settings, torch_stream
+from ..base.runtime import own_settings, seeded_global_generators, torch_stream
+from ..base.stages import tracked
 from ..network.modules.body import capture_head_input, head_of
 from ..network.modules.net import ModuleNet
-from ..network.modules.wiring import seeded_global_generators
 from .trainer import FAST, DivergenceError, Epoch
 
 # %% ../../nbs/4_library/training/module_prior.ipynb #0f378b1a
@@ -96,10 +96,9 @@ class ModulePriorTrainer:
     def _run_epoch(self, epoch: int) -> Epoch:
         assert self.generator is not None
         order = torch.randperm(self.m, generator=self.generator, device=self.x.device)
-        steps = enumerate(order.tensor_split(self.batches), epoch * self.batches)
+        steps = enumerate(tracked(order.tensor_split(self.batches), f"epoch {epoch + 1}"), epoch * self.batches)
         self.module.train()
-        no_autocast = torch.autocast(order.device.type, enabled=False)
-        with seeded_global_generators(self.generator), torch.enable_grad(), no_autocast:
+        with seeded_global_generators(self.generator), torch.enable_grad():
             loss = torch.stack([self._step(rows, step) for step, rows in steps]).mean().item()
         self.module.eval()
         if not math.isfinite(loss):

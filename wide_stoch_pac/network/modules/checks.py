@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from ...base.checks import first_line
 from ...base.precision import full_precision
-from ...base.runtime import torch_stream
+from ...base.runtime import seeded_global_generators, torch_stream
 from .body import Body, body_allowance
 from .net import ModuleNet
-from .wiring import check_ending, seeded_global_generators
+from .wiring import check_ending
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #cff00ea1
 class _Constants(TorchFunctionMode):

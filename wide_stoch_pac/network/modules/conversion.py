@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...base.checks import check_count, warn
 from ...base.names import Registry
-from ...base.runtime import own_settings, pick_device
+from ...base.runtime import holding_global_generators, own_settings, pick_device
 from ..model import Architecture, ModulePlan
 from .body import Wiring
 from .checks import check_module
@@ -32,7 +32,7 @@ _MODELS: Registry[Callable[[tuple[int, ...], int], nn.Module]] = Registry("model
 
 def build_module(model: str | nn.Module, shape: tuple[int, ...], classes: int) -> nn.Module:
     """A copy of the user's module, or the named one, built for examples of this shape."""
-    with torch.random.fork_rng(devices=[]):
+    with holding_global_generators():
         return copy_module(_MODELS[model](shape, classes) if isinstance(model, str) else model)
 
 
@@ -128,7 +128,7 @@ def module_at_prior(
         module = _stand_in(plan, architecture.sizes, architecture.bias, stored)
     else:
         module = build_module(model, shape, architecture.sizes[-1])
-        with suppress(Exception), torch.random.fork_rng(devices=[]):  # lazy layers take their size from a first call
+        with suppress(Exception), holding_global_generators():  # lazy layers take their size from a first call
             module(plan.wiring.feed(torch.zeros(2, *shape)))
     matrix, prefix = tensors["prior.head.mean"], plan.wiring.head and f"{plan.wiring.head}."
     head = {f"{prefix}weight": matrix[:, : architecture.sizes[-2]]}

@@ -21,7 +21,7 @@ from torch.nn.functional import linear, pad
 
 from ...base.names import check_name
 from ...base.precision import full_precision
-from ...base.runtime import normal_like
+from ...base.runtime import holding_global_generators, normal_like
 from ..model import Architecture, Model, ModulePlan, NodeLaw
 from .body import Body, Wiring, head_of, rows_at_once
 from ..moments import safe_sqrt
@@ -124,7 +124,7 @@ class ModuleNet(Model):
         unit, found = _pattern(self.head.prior_mean.new_empty(1, self.sizes[0])), []
         for example in [2 * unit] if self.plan.wiring.whole_numbers else [unit, 4 * unit - 2, 50 * unit]:
             # The module need not be defined on such an example.
-            with suppress(Exception), full_precision(), torch.random.fork_rng(devices=[]):
+            with suppress(Exception), full_precision(), holding_global_generators():
                 sums = torch.stack([part.sum() for part in self.body.read(example, weights)[0].tensor_split(_SUMS)])
                 found += sums.nan_to_num(0, 0, 0).tolist()
         return tuple(found)

@@ -9,7 +9,7 @@ __all__ = ['last_linear', 'check_ending', 'find_wiring']
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ...base.checks import first_line
-from ...base.runtime import torch_stream
+from ...base.runtime import holding_global_generators, seeded_global_generators, torch_stream
 from ..model import Model
 from .body import Wiring, capture_head_input, head_of, restoring_attributes
 
@@ -103,13 +103,13 @@ def find_wiring(module: nn.Module, rows: Tensor, shape: tuple[int, ...], channel
     rows, failures, refusals = rows[torch.arange(5) % len(rows)].cpu(), [], []
     for wiring in _ways_to_feed(shape, rows, channels_last):
         try:
-            with torch.random.fork_rng(devices=[]):
+            with holding_global_generators():
                 wiring = replace(wiring, head=_last_called(module, wiring.feed(rows)))
         except Exception as error:  # the module is the user's, and may object in any way
             failures.append(f"on {tuple(wiring.feed(rows).shape)}: {first_line(error)}")
             continue
         try:
-            with torch.random.fork_rng(devices=[]):
+            with holding_global_generators():
                 check_ending(module, wiring.head, wiring.feed(rows))
             return wiring
         except ValueError as error:
@@ -119,17 +119,6 @@ def find_wiring(module: nn.Module, rows: Tensor, shape: tuple[int, ...], channel
     raise ValueError(f"the module cannot take a batch of these examples. It fails {'; '.join(failures[:2])}")
 
 # %% ../../../nbs/4_library/network/modules/wiring.ipynb #baff56ea
-@contextmanager
-def seeded_global_generators(generator: torch.Generator) -> Iterator[None]:
-    """Seed torch's global generators, which initialisation and dropout use, from ours, and put them back after."""
-    seed, device = int(torch.randint(2**62, (), generator=generator, device=generator.device)), generator.device
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-        yield
-
-
 def _standard(name: str, weight: Tensor) -> Tensor:
     """Zero for a bias, one for a vector of gains, and small noise for anything else."""
     if any(word in name.rpartition(".")[2] for word in ("bias", "beta", "shift")):
