@@ -106,6 +106,8 @@ website:
               - 4_library/base/names.ipynb
               - 4_library/base/files.ipynb
               - 4_library/base/stages.ipynb
+              - 4_library/base/memory.ipynb
+              - 4_library/base/unpacking.ipynb
               - 4_library/base/runtime.ipynb
               - 4_library/base/precision.ipynb
           - section: Bounds
@@ -123,6 +125,8 @@ website:
             contents:
               - 4_library/tables/table_files.ipynb
               - 4_library/tables/file_formats.ipynb
+              - 4_library/tables/typed_tables.ipynb
+              - 4_library/tables/workbooks.ipynb
               - 4_library/tables/csv_files.ipynb
               - 4_library/tables/headers.ipynb
               - 4_library/tables/sheets.ipynb
@@ -149,6 +153,7 @@ website:
             contents:
               - 4_library/data/inputs.ipynb
               - 4_library/data/repeated_items.ipynb
+              - 4_library/data/labels.ipynb
               - 4_library/data/paths.ipynb
               - 4_library/data/array_files.ipynb
               - 4_library/data/datasets.ipynb

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from wide_stoch_pac.base import unpacking
 from wide_stoch_pac.data.hashing import row_hashes
-from wide_stoch_pac.tables import file_formats
 from wide_stoch_pac.tables.column_types import infer_column_types
 from wide_stoch_pac.tables.drift import describe_drift
 from wide_stoch_pac.tables.encoding import TableEncoder
@@ -331,14 +331,14 @@ def test_limits_are_checked_before_the_work(tmp_path, monkeypatch):
     (path := tmp_path / "t.csv").write_text(("1," * 200_000 + "1\n") * 2)
     with pytest.raises(ValueError, match="200,001 columns, and at most 200,000"):
         read_for_training(path)
-    monkeypatch.setattr(file_formats, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(unpacking, "MOST_BYTES", 10_000)
     path.write_bytes(gzip.compress(path.read_bytes()))
     with pytest.raises(ValueError, match="the most that a table may have"):
         read_for_training(path)
 
 
 def test_a_missing_extra_is_named_in_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_formats, "find_spec", lambda name: None if name == "pyarrow" else find_spec(name))
+    monkeypatch.setattr(unpacking, "find_spec", lambda name: None if name == "pyarrow" else find_spec(name))
     (path := tmp_path / "t").write_bytes(b"PAR1\x15")
     with pytest.raises(ValueError, match="Parquet file, which needs pyarrow: pip install pyarrow"):
         read_for_training(path)

@@ -28,12 +28,13 @@ from wide_stoch_pac.tables.column_names import (
 )
 from wide_stoch_pac.tables.csv_files import JOIN
 from wide_stoch_pac.tables.encoding import TableEncoder
-from wide_stoch_pac.tables.file_formats import check_width, read_file
+from wide_stoch_pac.tables.file_formats import read_file
 from wide_stoch_pac.tables.messages import errors_from_file, listed, option_style
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
 from wide_stoch_pac.tables.table_files import LaterTable
+from wide_stoch_pac.tables.typed_tables import check_width
 
 # %% ../../nbs/4_library/released/table_readers.ipynb #d0d685d7
 def _places(sheet: Sheet, like: Sequence[str] = (), label: str | None = None) -> dict[str, int]:
@@ -109,19 +110,21 @@ def read_table(
     label_position: int = -1,
     sheet: str | None = None,
     beside: Sequence[str] = (),
+    skip: tuple[int, ...] = (),
 ) -> Table:
     """Read a table, working out whichever of `sep`, `decimal`, `encoding` and `header` is None.
 
     With `like`, the frame has just those columns, in that order. A file with no header may then hold a label
     column too, at `label_position`. Columns named in `text` are never read as numbers. Those named in `beside` are
-    also returned as they were typed. `sheet` names one of a workbook's.
+    also returned as they were typed. `sheet` names one of a workbook's, and `skip` the lines to pass over.
     """
     with errors_from_file(path), option_style(as_flag):
         wanted = [] if like is None else list(like)
-        rows = read_sheet(path, Dialect(sep, decimal, encoding, header, sheet), [trim(name) for name in wanted])
+        rows = read_sheet(path, Dialect(sep, decimal, encoding, header, sheet, skip), [trim(name) for name in wanted])
         own = column_positions(replace(rows, notes=[]), beside) if beside else {}
         copied = {name: rows.column(own[name]) for name in (find_column(each, own, "--id") for each in beside)}
         places = _places_like(rows, wanted, label_position) if wanted else _places(rows)
+        rows.check_readable(places if wanted else {})
         text = {name if name in places else find_column(name, places, "--text") for name in text}
         return Table(_frame(rows, places, text), tuple(rows.notes), copied)
 
@@ -136,10 +139,11 @@ def read_labelled(
     header: bool | None = None,
     text: Collection[str] = (),
     sheet: str | None = None,
+    skip: tuple[int, ...] = (),
 ) -> LabelledTable:
     """Read features and labels as `read_table` does. `label` is a name or a number from 1; by default, the last."""
     with errors_from_file(path), option_style(as_flag):
-        rows = read_sheet(path, Dialect(sep, decimal, encoding, header, sheet))
+        rows = read_sheet(path, Dialect(sep, decimal, encoding, header, sheet, skip))
         places = _places(rows, label=label)
         names = list(places)
         if len(names) < 2:

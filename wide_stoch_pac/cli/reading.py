@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/4_library/cli/reading.ipynb #de5bf433
+import re
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,12 +28,18 @@ if TYPE_CHECKING:  # only tables need pandas
 
 # %% ../../nbs/4_library/cli/reading.ipynb #e13c546f
 _DIALECT = ("sep", "decimal", "encoding", "header", "sheet")
+_FOR_TABLES = ("label", "text", "skip_line", *_DIALECT)
 
 
 def _dialect(args: Namespace) -> "Dialect":
     from wide_stoch_pac.tables.sheets import Dialect
 
-    return Dialect(**{name: getattr(args, name) for name in _DIALECT})
+    skip: list[int] = []
+    for text in ",".join(getattr(args, "skip_line", None) or ()).replace(",", " ").split():
+        if not (found := re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", text)) or int(found[1]) > int(found[2] or found[1]):
+            raise ValueError(f"--skip-line takes a line's number, or a range such as 1-3, and not {text!r}")
+        skip += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return Dialect(**{name: getattr(args, name) for name in _DIALECT}, skip=tuple(skip))
 
 
 def _existing(source: str) -> Path:
@@ -79,8 +86,8 @@ class Labelled:
 
 
 def _read_arrays(args: Namespace) -> Data:
-    if given := [name for name in ("label", "text", *_DIALECT) if getattr(args, name) not in (None, [])]:
-        raise ValueError(f"--{given[0]} is for tables, such as CSV files")
+    if given := [name for name in _FOR_TABLES if getattr(args, name, None) not in (None, [])]:
+        raise ValueError(f"--{given[0].replace('_', '-')} is for tables, such as CSV files")
     if args.data in DATASETS:
         return load_dataset(args.data, data_dir=args.data_dir)
     return read_folder(path) if (path := _existing(args.data)).is_dir() else read_npz(path)
@@ -90,6 +97,8 @@ def read_to_train(args: Namespace) -> Labelled:
     """The data of `train`. What was made of a table is shown."""
     if not _is_table(args.data):
         return Labelled(_read_arrays(args))
+    import pandas as pd
+
     from wide_stoch_pac.cli.table_summary import describe_table
     from wide_stoch_pac.tables.table_files import read_for_training
 
@@ -98,7 +107,9 @@ def read_to_train(args: Namespace) -> Labelled:
     for line in (*table.notes, *describe_table(table, label_was_named=args.label is not None)):
         say(line)
     label = LabelColumn(table.layout.label, table.layout.columns.index(table.layout.label))
-    return Labelled(Data(table.x, table.y), label, table.schema)  # type: ignore[arg-type]
+    declared = {label.name, str(label.position + 1)} & {name for each in args.text for name in (each, *each.split(","))}
+    y = pd.Categorical(table.y) if declared else table.y
+    return Labelled(Data(table.x, y), label, table.schema)  # type: ignore[arg-type]
 
 
 def read_to_verify(args: Namespace, run: Run) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from wide_stoch_pac.report.summary import printable
 from wide_stoch_pac.tables.messages import listed
 from wide_stoch_pac.tables.schema import LEFT_OUT, Column
 from wide_stoch_pac.tables.table_files import TrainingTable
@@ -21,9 +22,16 @@ _CODES = "codes, as text"
 _HEADINGS = {"amount": "amounts", "date": "dates", "time": "times", "codes": _CODES, "typed": _CODES}
 
 
+def _shown(label: object) -> str:
+    """A label or a name as it looks, with only those characters spelt out that a terminal would act on."""
+    if not isinstance(label, str):
+        return str(label)
+    return f"'{printable(label[:77] + '…' if len(label) > 80 else label)}'"
+
+
 def _entry(column: Column, read: pd.DataFrame, given: pd.DataFrame) -> tuple[str, str]:
     """The heading under which a column is listed, and its name with any remark."""
-    name = repr(column.name)
+    name = _shown(column.name)
     if column.kind in LEFT_OUT:
         return "left out", f"{name} ({column.kind})"
     if column.kind == "plain":
@@ -40,6 +48,7 @@ def _some(entries: list[str], most: int) -> str:
     return ", ".join(entries[:most]) + (f" and {len(entries) - most:,} more" if len(entries) > most else "")
 
 # %% ../../nbs/4_library/cli/table_summary.ipynb #78a73002
+_NAMES_OF_LABELS = {"label", "target", "class", "y", "outcome", "diagnosis"}
 _TOTALS = {"total", "totals", "sum", "grand total", "subtotal", "average", "mean"}
 
 
@@ -55,7 +64,7 @@ def _label_warnings(table: TrainingTable, counts: Counter[object]) -> Iterator[s
         yield f"{table.x.index.name} {table.x.index[-1]} looks like a row of totals, which is no example; remove it"
     for label, line in list(lines.items())[:3]:
         place = f"{table.x.index.name} {line}"
-        yield f"the class {label!r} has only one row, at {place}; remove the row if it is a total or a slip"
+        yield f"the class {_shown(label)} has only one row, at {place}; remove the row if it is a total or a slip"
 
 
 def _label_copies(read: pd.DataFrame, table: TrainingTable, classes: int) -> Iterator[str]:
@@ -71,9 +80,13 @@ def _label_copies(read: pd.DataFrame, table: TrainingTable, classes: int) -> Ite
 def describe_table(table: TrainingTable, label_was_named: bool) -> Iterator[str]:
     """The label and its classes, the columns by kind, and those that are left out."""
     counts = Counter[object](table.y.tolist())
-    classes = _some([f"{label!r} ({count:,})" for label, count in counts.most_common()], 6)
-    default = "" if label_was_named else ", the last; --label chooses another"
-    yield f"The label is {table.layout.label!r}{default}."
+    classes = _some([f"{_shown(label)} ({count:,})" for label, count in counts.most_common()], 6)
+    *others, last = table.layout.columns
+    likely = [name for name in others if name.lower() in _NAMES_OF_LABELS and name != table.layout.label]
+    why = "the last" if table.layout.label == last else "by its name"
+    hint = f", such as {listed(likely)}" if likely else ""
+    default = "" if label_was_named else f", {why}; --label chooses another{hint}"
+    yield f"The label is {_shown(table.layout.label)}{default}."
     groups: dict[str, list[str]] = {f"{len(counts):,} classes": [classes]}
     read = table.schema(table.x)
     for column in sorted(table.schema.columns, key=lambda column: column.kind in LEFT_OUT):

@@ -7,22 +7,25 @@ __all__ = ['CIFAR_CLASSES', 'Data', 'read_idx', 'idx_folder', 'read_idx_folder',
 
 # %% ../../nbs/4_library/data/array_files.ipynb #a4deb323
 import contextlib
-import gzip
 import hashlib
 import io
 import math
 import os
 import re
 import struct
-import zlib
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ..base.checks import warn
+from ..base.memory import check_memory
+from ..base.unpacking import parsing, unpack
+from ..tables.messages import errors_from_file
 
 # %% ../../nbs/4_library/data/array_files.ipynb #e704c604
 @dataclass(frozen=True, eq=False)
@@ -44,11 +47,9 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 def decompress(raw: bytes, source: object) -> bytes:
-    """The bytes, unpacked if they are gzipped."""
-    try:
-        return gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{source} is truncated or damaged ({error}); get a fresh copy") from error
+    """The bytes, unpacked if they are compressed."""
+    with errors_from_file(str(source)):
+        return raw if raw.startswith(b"\0\0") else unpack(raw)
 
 
 def parse_idx(raw: bytes, source: object) -> NDArray[Any]:
@@ -156,24 +157,34 @@ def _as_flat_labels(y: NDArray[Any]) -> NDArray[Any]:
     return np.char.decode(flat, "utf-8", "backslashreplace") if flat.dtype.kind == "S" else flat
 
 # %% ../../nbs/4_library/data/array_files.ipynb #eae390e7
+_NPZ = "an .npz archive", "it is truncated or damaged, so save or copy it again"
+
+
+def _load_array(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> NDArray[Any]:
+    with parsing(*_NPZ), archive.open(part) as file:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if not dtype.hasobject:
+            if file.tell() + math.prod(shape) * max(1, dtype.itemsize) != part.file_size:
+                raise ValueError(f"{part.filename} has {part.file_size:,} bytes, and declares the shape {shape}")
+            file.seek(0)
+            return np.asarray(npy.read_array(file, allow_pickle=False))
+    raise ValueError("it holds Python objects, which are never unpickled; use astype(float) or astype(str)")
+
+
 def _load_arrays(path: Path) -> tuple[dict[str, NDArray[Any]], list[str]]:
     """The arrays that `Data` has a field for, and the names of all."""
-    with path.open("rb") as file:
+    with path.open("rb") as file, errors_from_file(path):
         if file.read(2) != b"PK":
-            raise ValueError(f"{path} is not an .npz archive; write it with np.savez(path, x=x, y=y)")
-        file.seek(0)
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                wanted = {field: found[0] for field, found in _stored_names(archive.files).items() if found}
-                return {field: np.asarray(archive[name]) for field, name in wanted.items()}, archive.files
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
-            if "allow_pickle" in str(error):
-                advice = "convert them with astype(float) or astype(str)"
-                raise ValueError(f"{path} holds Python objects, which are never unpickled; {advice}") from error
-            cause = type(error).__name__
-            raise ValueError(f"{path} is truncated or damaged ({cause}); save or copy it again") from error
+            raise ValueError("this is not an .npz archive; write it with np.savez(path, x=x, y=y)")
+        with parsing(*_NPZ):
+            archive = zipfile.ZipFile(file)
+            parts = {part.filename.removesuffix(".npy"): part for part in archive.infolist()}
+            for part in parts.values():
+                archive.open(part).close()  # which compares the two copies of its name
+        wanted = {field: parts[found[0]] for field, found in _stored_names(list(parts)).items() if found}
+        check_memory(sum(part.file_size for part in wanted.values()), "its arrays")
+        return {field: _load_array(archive, part) for field, part in wanted.items()}, list(parts)
 
 # %% ../../nbs/4_library/data/array_files.ipynb #48d6c385
 def read_npz(path: str | os.PathLike[str], *, labelled: bool = True) -> Data:

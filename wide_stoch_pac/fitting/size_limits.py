@@ -6,16 +6,13 @@
 __all__ = ['LIMITS', 'check_size']
 
 # %% ../../nbs/4_library/fitting/size_limits.ipynb #4bf1f256
-import math
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import torch
 
+from ..base.memory import total_memory
 from ..base.runtime import pick_device
 from .settings import Settings
 from ..training.shaped_trainer import values_per_row
@@ -29,12 +26,7 @@ def _memory(device: torch.device) -> float:
     """The device's memory in bytes, or a container's share of it. Infinite if the system will not say."""
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    found = [math.inf]
-    with suppress(AttributeError, OSError, ValueError):
-        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):
-        found.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(found)
+    return total_memory()
 
 # %% ../../nbs/4_library/fitting/size_limits.ipynb #e8a79435
 def check_size(

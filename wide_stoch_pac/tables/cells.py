@@ -77,11 +77,26 @@ def name_key(name: object) -> str:
     """A column's name, without the differences of case, spacing and composition that files introduce."""
     return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
 
+
+def spelling_key(text: str) -> str:
+    """What is left of a word without its case, a final full stop, the width of its letters and anything invisible."""
+    if not text.isascii():
+        text = "".join(each for each in unicodedata.normalize("NFKC", text) if unicodedata.category(each) != "Cf")
+    return " ".join(text.casefold().rstrip(".。 ").split()) or text
+
 # %% ../../nbs/4_library/tables/cells.ipynb #cdd16a32
-def cell_error(column: Series, row: int, cause: str) -> ValueError:
-    """An error that names a cell, by its line if the table came from a file."""
-    place = "line" if column.index.name == "line" else "row"
-    return ValueError(f"{place} {column.index[row]}, column {str(column.name)!r}: {cause}")
+def cell_place(unit: str, line: object, name: str, wrong: int = 1, filled: int = 1) -> str:
+    """Where a wrong cell is. If most of the column's `filled` cells are `wrong`, no one line is to blame."""
+    if wrong > max(1, filled / 2):
+        return f"column {name!r}, in {wrong:,} of its {filled:,} filled cells"
+    return f"{unit} {line}, column {name!r}" + f" (and {wrong - 1:,} more of its cells)" * (wrong > 1)
+
+
+def cell_error(column: Series, rows: int | NDArray[np.bool_], cause: str) -> ValueError:
+    """An error that names a cell, or the first of those marked, by its line if the table came from a file."""
+    row, wrong = (rows, 1) if isinstance(rows, int) else (int(rows.argmax()), int(rows.sum()))
+    unit = "line" if column.index.name == "line" else "row"
+    return ValueError(f"{cell_place(unit, column.index[row], str(column.name), wrong, column.count())}: {cause}")
 
 
 def is_categorical(column: Series) -> bool:

@@ -7,8 +7,9 @@ __all__ = ['InferredSchema', 'infer_column_types']
 
 # %% ../../nbs/4_library/tables/column_types.ipynb #37e3be74
 import math
+import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
 from difflib import get_close_matches
@@ -17,7 +18,17 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from wide_stoch_pac.tables.cells import Cells, Series, distinct_values, format_number, is_categorical, read_text, trim
+from wide_stoch_pac.base.stages import tracked
+from wide_stoch_pac.tables.cells import (
+    Cells,
+    Series,
+    distinct_values,
+    format_number,
+    is_categorical,
+    read_text,
+    spelling_key,
+    trim,
+)
 from wide_stoch_pac.tables.identifiers import identifier_kind, is_named_as_identifier
 from wide_stoch_pac.tables.messages import listed, option
 from wide_stoch_pac.tables.schema import LEFT_OUT, Column, Kind, Layout, Schema, as_typed
@@ -124,6 +135,50 @@ def _identifier_kind(column: Column, cells: Series, first: bool) -> Kind | None:
     codes, names = read.categories()
     return cast(Kind | None, identifier_kind(column.name, codes[codes < len(names) - 1], first))
 
+# %% ../../nbs/4_library/tables/column_types.ipynb #06126b71
+def _distinct_texts(cells: Series) -> list[str]:
+    if cells.dtype.kind != "O":
+        return []
+    return list(dict.fromkeys(trim(value) for value in distinct_values(cells)[1] if isinstance(value, str)))
+
+
+def _are_sentences(texts: Sequence[str], rows: int) -> bool:
+    """Are there many different texts, most of five words or more? Chinese and Japanese take two letters to a word."""
+    sample = texts[:: len(texts) // 100 + 1]
+    long = sum(len(re.findall(r"[\u3040-\u9fff]{2}|[^\s\u3040-\u9fff]+", text[:500])) >= 5 for text in sample)
+    return len(texts) >= max(20, min(rows / 4, 200)) and 2 * long > len(sample)
+
+
+def _two_spellings(name: str, texts: Sequence[str]) -> Iterator[str]:
+    spellings: dict[str, dict[float | str, str]] = {}
+    for text in texts[:10_000]:
+        spellings.setdefault(spelling_key(text), {}).setdefault(read_text(text), text)
+    if alike := [list(found.values()) for found in spellings.values() if len(found) > 1]:
+        more = f", and {len(alike) - 1:,} more of its values are typed in several ways" * (len(alike) > 1)
+        yield (
+            f"Column {name!r} has {listed(alike[0])} as different categories{more}. If they mean the same, spell them "
+            f"alike; if not, {option('keep')} retains the column without this note."
+        )
+
+# %% ../../nbs/4_library/tables/column_types.ipynb #457b567e
+def _text_notes(columns: Sequence[Column], series: Sequence[Series], kept: Collection[str]) -> list[str]:
+    """Notes on columns of text. A ValueError if the table has no features but sentences."""
+    notes: list[str] = []
+    sentences = []
+    for column, cells in zip(columns, series, strict=True):
+        if column.name not in kept and column.kind in ("plain", "codes", "typed", "identifier"):
+            if _are_sentences(texts := _distinct_texts(cells), len(cells)):
+                sentences.append(column.name)
+            elif column.kind != "identifier":
+                notes += _two_spellings(column.name, texts)
+    if sentences:
+        cause = f"there are sentences in {listed(sentences)}, and their words are not read"
+        advice = "turn each sentence into numbers first, such as its embedding by a pretrained model"
+        if all(column.kind in LEFT_OUT or column.name in sentences for column in columns):
+            raise ValueError(f"{cause}; {advice}, or pass {option('keep')} to make each a category")
+        notes.append(f"{cause[0].upper()}{cause[1:]}: a whole text is one category at most. To use them, {advice}.")
+    return notes
+
 # %% ../../nbs/4_library/tables/column_types.ipynb #44766b21
 def _check_names(names: str | Sequence[object] | None, known: Sequence[str], given_as: str) -> set[str]:
     wanted = [str(name) for name in ([names] if isinstance(names, str) else names or ())]
@@ -171,12 +226,13 @@ def infer_column_types(
     notes: list[str] = []
     columns: list[Column] = []
     rules, series = [], [cells for _, cells in frame.items()]
-    for name, cells in zip(names, series, strict=True):
+    for name, cells in zip(tracked(names, "judging the columns"), series, strict=True):
         rules.append(rule := Column(name, "dropped") if name in dropped else _infer_column(name, cells, layout, notes))
         why = None if name in dropped | kept else _identifier_kind(rule, rule.read(cells), first=not columns)
         columns.append(Column(name, why) if why else rule)
     if all(column.kind in LEFT_OUT for column in columns):  # then a count with a name of its own may be a feature
         columns = [new if is_named_as_identifier(new.name) else old for old, new in zip(rules, columns, strict=True)]
+    notes += _text_notes(columns, series, kept)
     schema = Schema(tuple(columns), layout)
     if not schema.used:
         reason = f", but for row numbers, identifiers and those dropped; {option('keep')} retains one" if names else ""

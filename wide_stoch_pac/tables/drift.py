@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import betainc
 
-from wide_stoch_pac.tables.cells import Cells, lower_case
+from wide_stoch_pac.tables.cells import Cells, spelling_key
 from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, TableEncoder
+from wide_stoch_pac.tables.messages import quoted
 from wide_stoch_pac.tables.value_formats import MISSING
 
 # %% ../../nbs/4_library/tables/drift.ipynb #41bfab35
@@ -41,12 +42,14 @@ def _category_drift(rule: CategoricalRule, cells: Cells) -> str | None:
     if not unseen.any() or rule.categories == (None,):
         return None
     share, expected = unseen.sum() / counts.sum(), rule.novelty or 0.0
-    if not ((share > 0.5 and expected < 0.25) or (unseen.sum() >= 5 and share > 0.1 + 3 * expected)):
+    known = {spelling_key(name): name for name in reversed(rule.categories) if name is not None}
+    ranked = [str(names[place]) for place in np.argsort(-unseen, kind="stable")[:1000] if unseen[place]]
+    respelt = next((name for name in ranked if spelling_key(name) in known), None)
+    if not (respelt or (share > 0.5 and expected < 0.25) or (unseen.sum() >= 5 and share > 0.1 + 3 * expected)):
         return None
-    example = str(names[unseen.argmax()])
-    alike = [name for name in rule.categories if name is not None and lower_case(name) == lower_case(example)]
-    hint = f" (training had {alike[0]!r})" if alike else ""
-    return f"{unseen.sum():,} of {counts.sum():,} values, such as {example!r}{hint}, were not seen in training"
+    hint = f" (training had {quoted(known[spelling_key(respelt)])})" if respelt else ""
+    example = quoted(respelt or ranked[0]) + hint
+    return f"{unseen.sum():,} of {counts.sum():,} values, such as {example}, were not seen in training"
 
 # %% ../../nbs/4_library/tables/drift.ipynb #17c83c3a
 _GAPS_TO_PANDAS = MISSING | {"None"}

@@ -17,7 +17,7 @@ import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
 from wide_stoch_pac.tables.cells import Cells, Series, cell_error, is_categorical, lower_case
-from wide_stoch_pac.tables.messages import listed, option
+from wide_stoch_pac.tables.messages import listed, option, quoted
 from wide_stoch_pac.tables.scaling import BLOCK_CELLS, Scaler, fit_ramps, is_finite_number, ramp_bins
 
 # %% ../../nbs/4_library/tables/encoding.ipynb #a4213ced
@@ -49,9 +49,9 @@ class NumericRule:
         elif cells.words:
             row = int((cells.codes >= 0).argmax())
             word = cells.words[cells.codes[row]]
-            cause = f"{word!r} is text, but the prior's rows hold only numbers here; make it a number or missing"
+            cause = f"{quoted(word)} is text, but the prior's rows hold only numbers here; make it a number or missing"
             how = f"the category dtype, or {option('text')} for a file"
-            raise cell_error(column, row, f"{cause}, or declare the column categorical ({how})")
+            raise cell_error(column, cells.codes >= 0, f"{cause}, or declare the column categorical ({how})")
         filled = np.where(gaps, self.fill or 0.0, numbers)
         scaled = self.scaler(filled[:, None])
         return np.column_stack([scaled, gaps]) if self.marks_gaps else scaled

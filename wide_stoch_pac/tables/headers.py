@@ -7,13 +7,14 @@ __all__ = []
 
 # %% ../../nbs/4_library/tables/headers.ipynb #cee81255
 import re
+import zlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 
 from wide_stoch_pac.tables.cells import name_key
 from wide_stoch_pac.tables.csv_files import SAMPLE_ROWS, Rows, split_record
-from wide_stoch_pac.tables.messages import option
+from wide_stoch_pac.tables.messages import listed, option
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.value_formats import MISSING_NUMBER, is_number
 
@@ -96,23 +97,26 @@ def find_start(
     return start, bool(header)
 
 # %% ../../nbs/4_library/tables/headers.ipynb #882cc8b9
-def _shows_names(sample: Rows, layout: Layout | None) -> bool:
-    """Does one of the first rows hold the names of the file that was trained on, with or without the label's?"""
+def _row_of_names(sample: Rows, layout: Layout | None) -> int | None:
+    """Which of the first rows holds the names of the file that was trained on, with or without the label's?"""
     if layout is None or not layout.header:
-        return False
+        return None
     wanted = {name_key(name) for name in layout.columns if name != layout.label and not name.startswith("Unnamed: ")}
     if len(wanted) < 2:  # one name alone might be a value
         wanted.add(name_key(layout.label))
-    return any(wanted <= set(map(name_key, split_record(record))) for _, record in sample[:10])
+    found = (wanted <= set(map(name_key, split_record(record))) for _, record in sample[:10])
+    return next((place for place, holds in enumerate(found) if holds), None)
 
 
 def find_header(
     rows: Rows, header: bool | None, like: Collection[str], layout: Layout | None, notes: list[str]
 ) -> tuple[int, bool]:
     """The same as `find_start`, in the light of the training file's `layout`, and with a note of what was decided."""
-    if header is None and _shows_names(rows, layout):
-        header = True
+    named = None if header is False else _row_of_names(rows, layout)
+    header = header if named is None else True
     start, header = find_start(rows[:SAMPLE_ROWS], header, like, headless=layout is not None and not layout.header)
+    if named is not None and not all(map(is_number, like)):  # a row of data might hold names that are numbers
+        start = named
     line, first = rows[start]
     if start:
         title = " ".join(split_record(rows[0][1])).strip()[:60]
@@ -121,3 +125,18 @@ def find_header(
         advice = f"{option('header', False)} makes it a row"
         notes.append(f"Took line {line} for the header, although it holds numbers; {advice}.")
     return start, header
+
+# %% ../../nbs/4_library/tables/headers.ipynb #1b86fdf0
+def find_skipped(
+    text_of: Callable[[int], str], count: int, asked: Collection[int], layout: Layout | None, notes: list[str]
+) -> dict[int, str]:
+    """Those of `count` lines that are to be passed over, each with its entry for `Layout.skipped`."""
+    if outside := [line for line in asked if not 1 <= line <= count]:
+        raise ValueError(f"{option('skip-line', outside[0])} is not a line of the file; they are numbered from 1")
+    known = set(layout.skipped if layout else ())
+    lines = {*asked, *(int(entry.partition(":")[0]) for entry in known)}
+    letters = {line: "".join(filter(str.isalnum, text_of(line))) for line in sorted(lines) if 1 <= line <= count}
+    entries = {line: f"{line}:{zlib.crc32(text.encode()):08x}" for line, text in letters.items()}
+    if skipped := {line: entry for line, entry in entries.items() if line in asked or entry in known}:
+        notes.append(f"Skipped line{'s' * (len(skipped) > 1)} {listed(skipped)}.")
+    return skipped

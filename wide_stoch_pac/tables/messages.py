@@ -13,6 +13,8 @@ from pathlib import Path
 
 # %% ../../nbs/4_library/tables/messages.ipynb #5b3d9006
 def _as_keyword(name: str, value: object) -> str:
+    if name == "skip-line":
+        return f"skip=({value},)"
     return f"{name}=" if value is None else f"{name}={value!r}"
 
 
@@ -34,16 +36,23 @@ def option_style(write: Callable[[str, object], str]) -> Iterator[None]:
         _OPTION_STYLE.reset(token)
 
 # %% ../../nbs/4_library/tables/messages.ipynb #b7ab41f5
+def quoted(item: object) -> str:
+    """A value in quotation marks, or its start if it is long."""
+    return repr(item[:77] + "…" if isinstance(item, str) and len(item) > 80 else item)
+
+
 def listed(items: Iterable[object]) -> str:
     """Up to eight items in quotation marks, and how many more there are."""
-    shown = [repr(item) for item in items]
+    shown = [quoted(item) for item in items]
     return ", ".join(shown[:8]) + (f" and {len(shown) - 8:,} more" if len(shown) > 8 else "")
 
 
 @contextmanager
 def errors_from_file(path: str | Path) -> Iterator[None]:
-    """Put the file's name ahead of any ValueError."""
+    """Put the file's name ahead of any ValueError, and make one of a lack of memory."""
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    except MemoryError:
+        raise ValueError(f"{path}: the memory ran out in reading it; use fewer rows, or a larger machine") from None

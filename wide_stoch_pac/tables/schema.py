@@ -8,14 +8,16 @@ __all__ = ['Kind', 'LEFT_OUT', 'Column', 'Layout', 'Schema']
 # %% ../../nbs/4_library/tables/schema.ipynb #9708048e
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import date, time, timedelta
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from wide_stoch_pac.base.checks import warn
 from wide_stoch_pac.tables.cells import (
     Series,
     are_words,
@@ -28,12 +30,14 @@ from wide_stoch_pac.tables.cells import (
     read_text,
     trim,
 )
+from wide_stoch_pac.tables.messages import quoted
 from wide_stoch_pac.tables.value_formats import (
     DAYS,
     MISSING,
     MISSING_NUMBER,
     NUMBER,
     clock_seconds,
+    date_patterns,
     epoch_seconds,
     read_amount,
     read_dates,
@@ -134,8 +138,32 @@ def _example(rule: Column) -> str:
         return "a time like '13:45'"
     return f"a number like {f'12{rule.decimal}5 {rule.format}'.strip()!r}"
 
+# %% ../../nbs/4_library/tables/schema.ipynb #2e6464c7
+_SAME_UNITS = ({"€", "EUR"}, {"£", "GBP"}, {"US$", "USD"}, {"₹", "INR"}, {"zł", "PLN"})
+
+
+def _other_format(rule: Column, texts: Sequence[str]) -> Column | None:
+    """The one rule of this kind that reads all the texts, if there is one."""
+    others = []
+    if rule.kind == "date":
+        others = [replace(rule, format=day) for day in date_patterns(texts) if rule.has_short_years or "%y" not in day]
+    elif rule.kind == "amount":
+        units = next((units for units in _SAME_UNITS if rule.format in units), {rule.format})
+        others = [replace(rule, format=unit, decimal=mark) for unit in sorted(units) for mark in NUMBER]
+    readings = [(other, _read_texts(other, texts)) for other in others]
+    whole = {numbers.tobytes(): other for other, numbers in readings if not np.isnan(numbers).any()}
+    return whole.popitem()[1] if len(whole) == 1 else None
+
 # %% ../../nbs/4_library/tables/schema.ipynb #6daa7ff5
 _CENTURY = pd.Timestamp("1969").timestamp(), pd.Timestamp("2069").timestamp()  # what two digits spell, for strptime
+
+
+def _read_texts(rule: Column, texts: Sequence[str]) -> NDArray[np.float64]:
+    if rule.kind == "date":
+        return read_dates(texts, rule.format)
+    if rule.kind == "time":
+        return np.array([clock_seconds(text) for text in texts], np.float64)
+    return np.array([read_amount(text, rule.format, rule.decimal) for text in texts], np.float64)
 
 
 def _to_numbers(rule: Column, column: Series) -> NDArray[np.float64]:
@@ -143,19 +171,22 @@ def _to_numbers(rule: Column, column: Series) -> NDArray[np.float64]:
         return epoch_seconds(pd.DatetimeIndex(pd.to_datetime(column, utc=True)))
     codes, values = distinct_values(column)
     texts = [_as_text(value) for value in values]
-    if rule.kind == "date":
-        numbers = read_dates([text or "" for text in texts], rule.format)
-    elif rule.kind == "time":
-        numbers = np.array([clock_seconds(text or "") for text in texts], np.float64)
-    else:
-        numbers = np.array([read_amount(text or "", rule.format, rule.decimal) for text in texts], np.float64)
+    numbers, wrong = _read_texts(rule, [text or "" for text in texts]), []
     for place in np.flatnonzero(np.isnan(numbers)).tolist():
         if texts[place] not in MISSING_NUMBER:
             try:
                 numbers[place] = _as_number(rule, values[place])
             except (TypeError, OverflowError):
-                cause = f"{values[place]!r} is not {_example(rule)}, as in training; correct it or leave it empty"
-                raise cell_error(column, int((codes == place).argmax()), cause) from None
+                wrong.append(place)
+    if wrong:
+        rows = np.isin(codes, wrong)
+        found = f"{quoted(values[codes[rows.argmax()]])} is not {_example(rule)}, as in training"
+        filled = [text for text in texts if text and text not in MISSING_NUMBER]
+        other = _other_format(rule, filled) if all(texts[place] for place in wrong) else None
+        if other is None or len({texts[place] for place in wrong}) < min(3, len(set(filled))):
+            raise cell_error(column, rows, f"{found}; write it so, or leave it empty")
+        warn(f"In column {rule.name!r}, {found}. Every cell is {_example(other)}, and was read so.")
+        return _to_numbers(other, column)
     return np.append(numbers, np.nan)[codes]
 
 
@@ -179,9 +210,11 @@ class Layout:
     encoding: str | None = None
     sheet: str | None = None  # of a workbook
     typed: tuple[str, ...] = ()  # the columns in which NA and its like are text
+    skipped: tuple[str, ...] = ()  # for each line that was passed over, its number and a checksum of its text
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {name: list(getattr(self, name)) for name in ("columns", "grouped", "typed")}
+        saved = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        return {name: value for name, value in saved.items() if name != "skipped" or value}
 
     @classmethod
     def from_json(cls, saved: Any) -> "Layout":
@@ -193,8 +226,9 @@ class Layout:
                 "typed": list(typed),
                 "decimal": "." | "," | None,
             }:
-                layout = cls(**saved | {"columns": tuple(columns), "grouped": tuple(grouped), "typed": tuple(typed)})
-                texts = [*columns, *grouped, *typed, layout.sep or "", layout.encoding or "", layout.sheet or ""]
+                lists = {"columns": columns, "grouped": grouped, "typed": typed, "skipped": saved.get("skipped", ())}
+                layout = cls(**saved | {name: tuple(value) for name, value in lists.items()})
+                texts = [*chain(*lists.values()), layout.sep or "", layout.encoding or "", layout.sheet or ""]
                 if layout.label in columns and all(isinstance(text, str) for text in texts):
                     return layout
         raise ValueError("the saved schema is damaged: its layout needs a list of columns, with the label among them")

@@ -12,6 +12,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -19,15 +20,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from wide_stoch_pac.tables.cells import Series, are_words, trim
+from wide_stoch_pac.base.stages import tracked
+from wide_stoch_pac.tables.cells import Series, are_words, cell_place, spelling_key, trim
 from wide_stoch_pac.tables.decimal_marks import find_decimal_mark
-from wide_stoch_pac.tables.messages import listed, option
+from wide_stoch_pac.tables.messages import listed, option, quoted
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.sheets import Sheet
 from wide_stoch_pac.tables.value_formats import (
     MISSING,
     MISSING_NUMBER,
     NUMBER,
+    SPREADSHEET_ERRORS,
     amount_format,
     are_codes,
     is_number,
@@ -39,8 +42,20 @@ _TRUTH = {"true": True, "false": False}
 _NOT_PLAIN = re.compile(r"[+-]?inf(inity)?|[-+(]?[$€£¥] ?[-\d.,]+\)?|[-+]?[\d., ]+\s?[%$€£¥]", re.IGNORECASE)
 
 
+def _check_second_header(sheet: Sheet, name: str, word: str) -> None:
+    first, *rest = ([trim(cell) for cell in row] for row in sheet.first_rows())
+    if sheet.header and rest and word in first and not any(map(is_number, first)) and all(word not in r for r in rest):
+        line, skip = sheet.lines[0], partial(option, "skip-line")
+        above = f", or {skip(sheet.header_line)} if it holds the names" if sheet.header_line else ""
+        cause = f"{quoted(word)} stands above numbers, in what looks like a second line of the header"
+        raise sheet.cell_error(0, name, f"{cause}; pass {skip(line)} to leave that line out{above}")
+
+
 def _check_text(sheet: Sheet, name: str, place: int, filled: Mapping[str, int], decimal: str) -> None:
     """Refuse a column of text that is a column of numbers with a slip in it."""
+    if errors := [cell for cell in filled if cell in SPREADSHEET_ERRORS]:
+        cause = f"the cell holds the error {errors[0]}; correct it or leave it empty"
+        raise sheet.cell_error(sheet.column(place).index(errors[0]), name, cause)
     numeric = sum(count for cell, count in filled.items() if is_number(cell) or _NOT_PLAIN.fullmatch(cell))
     if 2 * numeric <= sum(filled.values()) or are_codes(filled) or (amount_format(filled, decimal) or ("",))[0]:
         return
@@ -48,10 +63,12 @@ def _check_text(sheet: Sheet, name: str, place: int, filled: Mapping[str, int], 
     unit, mark = amount_format(words[:1], decimal) or ("", decimal)
     if unit:  # the slip is whatever is not an amount like the first
         words = [cell for cell in filled if not amount_format([words[0], cell], mark)] or words
+    _check_second_header(sheet, name, words[0])
     fix = f"pass {option('decimal')}" if is_number(words[0]) and not unit else "leave the cell empty"
     kind = f"an amount in {unit}, as others are" if unit else "a plain finite number, in a column of numbers"
-    cause = f"{words[0]!r} is not {kind}; correct it, {fix}, or pass {option('text', name)} for categories"
-    raise sheet.cell_error(sheet.column(place).index(words[0]), name, cause)
+    cause = f"{quoted(words[0])} is not {kind}; correct it, {fix}, or pass {option('text', name)} for categories"
+    line, wrong = sheet.lines[sheet.column(place).index(words[0])], sum(filled[word] for word in words)
+    raise ValueError(f"{cell_place(sheet.unit, line, name, wrong, sum(filled.values()))}: {cause}")
 
 # %% ../../nbs/4_library/tables/sheet_values.ipynb #96f01ed3
 class _TextReader:
@@ -122,7 +139,7 @@ def read_values(
     decimal = sheet.dialect.decimal or find_decimal_mark(sheet, free, layout)
     given = sheet.values(places.values(), set(places.values()).difference(free.values()), decimal or ".")
     reader, columns, padded, first = _TextReader(sheet, decimal or ".", compact), {}, [], sheet.first_rows()
-    for name, place in places.items():
+    for name, place in tracked(places.items(), "reading the columns"):
         if (column := given[place]).dtype.kind not in "biuf":
             column = reader.column(name, place, column, text.get(name))
         columns[name] = column
@@ -155,6 +172,8 @@ def read_labels(sheet: Sheet, name: str, place: int, merge: bool = False) -> NDA
     distinct = sorted(set(labels))
     if "" in distinct:
         cause = f"the label is empty; fill it, remove the row, or pass {option('label')}"
+        if labels.index("") == 0 and labels.count("") == 1 and sheet.header:
+            cause += f"; if this is a second line of the header, pass {option('skip-line', sheet.lines[0])}"
         raise sheet.cell_error(labels.index(""), name, cause)
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", label) and -(2**63) <= int(label) < 2**63 for label in distinct):
         return np.array([int(label) for label in labels], np.int64)
@@ -162,7 +181,7 @@ def read_labels(sheet: Sheet, name: str, place: int, merge: bool = False) -> NDA
         sheet.notes.append(f"Kept {listed(suspect)} among the classes; remove those rows if their label is unknown.")
     spellings: dict[float | str, list[str]] = {}
     for label in distinct:
-        meaning = plain_number(label, ".") if NUMBER["."].fullmatch(label) else label.lower()
+        meaning = plain_number(label, ".") if NUMBER["."].fullmatch(label) else spelling_key(label)
         spellings.setdefault(meaning, []).append(label)
     for alike in islice((group for group in spellings.values() if len(group) > 1), 3):
         sheet.notes.append(f"Kept {listed(alike)} as different classes.")

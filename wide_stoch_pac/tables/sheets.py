@@ -6,7 +6,8 @@
 __all__ = ['Dialect']
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #2fc1352d
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -14,13 +15,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from wide_stoch_pac.base.stages import tracked
 from wide_stoch_pac.tables import csv_files
-from wide_stoch_pac.tables.cells import Series, is_categorical, trim
+from wide_stoch_pac.tables.cells import Series, cell_place, is_categorical, trim
 from wide_stoch_pac.tables.csv_files import CONTROL, JOIN, SAMPLE_ROWS, Rows, is_blank, split_record
-from wide_stoch_pac.tables.file_formats import TypedTable, check_width, read_file
-from wide_stoch_pac.tables.headers import filled_length, find_header
-from wide_stoch_pac.tables.messages import option
+from wide_stoch_pac.tables.file_formats import read_file
+from wide_stoch_pac.tables.headers import filled_length, find_header, find_skipped
+from wide_stoch_pac.tables.messages import option, quoted
 from wide_stoch_pac.tables.schema import Layout
+from wide_stoch_pac.tables.typed_tables import TypedTable, check_table_size, check_width
 from wide_stoch_pac.tables.value_formats import is_number
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #544cb213
@@ -33,6 +36,7 @@ class Dialect:
     encoding: str | None = None
     header: bool | None = None
     sheet: str | None = None
+    skip: tuple[int, ...] = ()  # the lines to pass over, from 1
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #8e399f35
 @dataclass
@@ -48,6 +52,9 @@ class Sheet:
     notes: list[str]
     unit: str = "line"  # what `lines` counts, which is rows in a format that is not laid out in lines
     markers: set[str] = field(default_factory=set)  # the spellings of a missing value that were met
+    header_line: int = 0
+    skipped: tuple[str, ...] = ()  # as in a `Layout`
+    unreadable: Mapping[tuple[int, int], str] = field(default_factory=dict)  # for a line and a place, the cause
 
     def column(self, place: int) -> list[str]:
         """The cells of one column, as text."""
@@ -69,6 +76,14 @@ class Sheet:
 
     def cell_error(self, row: int, name: str, cause: str) -> ValueError:
         return ValueError(f"{self.unit} {self.lines[row]}, column {name!r}: {cause}")
+
+    def check_readable(self, places: Mapping[str, int]) -> None:
+        """Raise a ValueError if a cell in one of these columns only looks like a gap, or like a value."""
+        names = {place: name for name, place in places.items()}
+        if found := sorted(at for at in self.unreadable if at[1] in names):
+            (line, place), wrong = found[0], sum(at[1] == found[0][1] for at in found)
+            where = cell_place(self.unit, line, names[place], wrong, max(wrong, len(self.lines)))
+            raise ValueError(f"{where}: {self.unreadable[line, place]}")
 
     refusal = cell_error  # its released name
 
@@ -101,6 +116,8 @@ def _rectangle(
         count = each.count(JOIN) + 1
         if count < width or (count > width and filled_length(split_record(each)) > width):
             advice = f"mend the row, put quotes round cells that hold {sep!r}, or pass {option('sep')}"
+            if count < width and row == len(body) - 1:
+                advice = f"the file may be truncated, so get a fresh copy, or else {advice}"
             raise ValueError(f"line {number} has {count} cell{'s' * (count > 1)} but line {top} has {width}; {advice}")
         if header and each == record:
             raise _repeated_header(number)
@@ -125,20 +142,37 @@ def _no_rows(line: int) -> ValueError:
     advice = f"if those are data, pass {option('header', False)}"
     return ValueError(f"there are no rows under the names on line {line}; {advice}")
 
+# %% ../../nbs/4_library/tables/sheets.ipynb #8a2a8e10
+def _truncated_cell(sheet: Sheet) -> dict[tuple[int, int], str]:
+    if is_number(last := trim(sheet.records[-1].rpartition(JOIN)[2])) or not last:
+        return {}
+    counts = Counter(sheet.column(sheet.width - 1))
+    whole = [cell for cell, count in counts.items() if count >= 5 and cell.startswith(last)]
+    if counts[last] > 1 or not whole:
+        return {}
+    cause = f"the file ends in {quoted(last)}, the start of {quoted(whole[0])}, and so looks truncated"
+    return {(sheet.lines[-1], sheet.width - 1): f"{cause}; get a fresh copy or, if it is whole, add a line break"}
+
 # %% ../../nbs/4_library/tables/sheets.ipynb #98939ff4
 def _text_sheet(
     data: bytes, given: Dialect, like: Sequence[str], layout: Layout | None, empty_rows: bool, notes: list[str]
 ) -> Sheet:
     lines, sep = csv_files.decode(data, given.encoding, notes, layout.encoding if layout else None), given.sep
+    skipped = find_skipped(lambda line: lines[line - 1], len(lines), given.skip, layout, notes)
+    for line in skipped:
+        lines[line - 1] = ""
     if sep is None and list(like) == [trim(lines[0])]:
         sep = "\t"  # one named column, whose commas can only be decimal
     rows: Rows = []
     blank: Rows = []
     with csv_files.allow_long_cells():
         sep = csv_files.find_separator(lines, sep, notes, layout.sep if layout else None)
-        check_width(max((record.count(JOIN) + 1 for record in csv_files.first_records(lines, sep)), default=0))
-        for row in csv_files.read_records(lines, sep, blank=True):
-            (blank if is_blank(row[1]) else rows).append(row)
+        widths = [record.count(JOIN) + 1 for record in csv_files.first_records(lines, sep)] or [0]
+        check_width(max(widths))
+        check_table_size(len(lines), min(widths[-2:]), cell=8)
+        for row in csv_files.read_records(tracked(lines, "reading the rows"), sep, blank=True):
+            if row[0] not in skipped:
+                (blank if is_blank(row[1]) else rows).append(row)
     if not rows:
         raise ValueError("the file is empty")
 
@@ -148,6 +182,9 @@ def _text_sheet(
     names, records = _rectangle(rows[start], body, header, 0 if header else len(like), sep, row_names)
     dialect = Dialect(sep, given.decimal, given.encoding, header)
     sheet = Sheet(names if header else None, len(names), [line for line, _ in body], records, dialect, False, notes)
+    sheet.header_line, sheet.skipped = top, tuple(skipped.values())
+    if lines[-1].strip() and records and layout is None:
+        sheet.unreadable = _truncated_cell(sheet)
     if empty_rows and blank:
         last = next(number for number in range(len(lines), 0, -1) if lines[number - 1].strip(" "))
         _add_empty_rows(sheet, blank, top if header or start else 0, last)
@@ -223,6 +260,11 @@ def _typed_sheet(
     words = {place: _cell_texts(column) for place, column in frame.items() if column.dtype.kind == "O"}
     text = pd.DataFrame(words, frame.index, dtype=object)
     filled = frame.notna() & text.ne("").reindex(columns=frame.columns, fill_value=True)
+    if given.skip and table.sheet is None:
+        raise ValueError(f"{option('skip-line', given.skip[0])} is for text files and workbooks, and this is neither")
+    lines_in = count if table.sheet is not None else 0
+    skipped = find_skipped(lambda line: "".join(text.iloc[line - 1]), lines_in, given.skip, layout, notes)
+    frame, text, filled = (each.drop(list(skipped)) if skipped else each for each in (frame, text, filled))
     rows = frame.index[filled.any(axis=1)].tolist()
     if not rows and (table.sheet is not None or not empty_rows or frame.empty):
         raise ValueError("the file is empty")
@@ -238,6 +280,10 @@ def _typed_sheet(
         raise _repeated_header(again[0])
     least = 0 if header else len(like)
     width = min(width, max(least, filled_length(names), filled_length(filled[below].any().tolist())))
+    unreadable = {at: cause for at, cause in table.unreadable.items() if at[0] >= top + header and at[0] not in skipped}
+    beyond = [at for at in unreadable if at[1] >= width and not header and layout is None]  # perhaps the labels
+    if lost := beyond if (below & filled.any(axis=1)).any() else list(unreadable):
+        raise ValueError(f"line {min(lost)[0]}, column {min(lost)[1] + 1}: {unreadable[min(lost)]}")
     body = frame.loc[below & (filled.any(axis=1) | empty_rows), : width - 1]
     if body.empty:
         raise _no_rows(top)
@@ -245,6 +291,7 @@ def _typed_sheet(
     dialect = Dialect("\t", given.decimal or ".", "utf-8", header, table.sheet)
     unit, lines = "row" if table.sheet is None else "line", body.index.tolist()
     sheet = TypedSheet(names[:width] if header else None, width, lines, [], dialect, True, notes, unit, frame=body)
+    sheet.header_line, sheet.skipped, sheet.unreadable = top, tuple(skipped.values()), unreadable
     _note_blank_lines(sheet, set(frame.index).difference(rows), rows[0] if top else 0, max(rows, default=0))
     return sheet
 

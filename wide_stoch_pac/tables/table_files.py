@@ -16,6 +16,7 @@ from typing import Any
 import pandas as pd
 from numpy.typing import NDArray
 
+from wide_stoch_pac.tables.cells import name_key
 from wide_stoch_pac.tables.column_names import column_positions, find_column, has_index, match_columns
 from wide_stoch_pac.tables.column_types import infer_column_types
 from wide_stoch_pac.tables.decimal_marks import check_marks
@@ -41,6 +42,11 @@ class TrainingTable:
     notes: tuple[str, ...]
 
 
+def _usual_label(names: Sequence[str], features: Collection[str]) -> str:
+    named = [name for name in names if name_key(name) in ("label", "labels", "target") and name not in features]
+    return named[0] if len(named) == 1 else names[-1]
+
+
 def _find_all(names: Collection[str], places: dict[str, int], given_as: str, label: str) -> list[str]:
     """The columns that the option `given_as` names. One value may list several, with commas."""
     parts = [part for name in names for part in ([name] if name.strip() in places else name.split(","))]
@@ -59,7 +65,7 @@ def read_for_training(
     drop: Collection[str] = (),
     keep: Collection[str] = (),
 ) -> TrainingTable:
-    """Read a table and infer its schema. A column is given by its name, or its number from 1; the label is the last."""
+    """Read a table and infer its schema. A column is given by its name, or by its number from 1."""
     with errors_from_file(path):
         sheet = read_sheet(path, dialect)
         places = column_positions(sheet)
@@ -69,9 +75,10 @@ def read_for_training(
             raise ValueError(f"found one column, but features and a label need two; {advice}")
         if sheet.header is None:
             sheet.notes.append(f"Found no header, so the columns are named 'column 1' to {names[-1]!r}.")
-        name = names[-1] if label is None else find_column(label, places, option("label"))
+        name = _usual_label(names, [*drop, *keep]) if label is None else find_column(label, places, option("label"))
         typed, dropped = _find_all(text, places, "text", name), _find_all(drop, places, "drop", name)
         kept = [*_find_all(keep, places, "keep", name), *sorted(set(typed) - set(dropped))]
+        sheet.check_readable({each: place for each, place in places.items() if each not in dropped})
         y = read_labels(sheet, name, places.pop(name), merge=True)
         typed += [each for each in places if each not in (*typed, *dropped) and sheet.holds_codes(places[each])]
         values = read_values(sheet, places, dict.fromkeys([*typed, *dropped], _MARKERS), compact=True)
@@ -79,6 +86,7 @@ def read_for_training(
         sep, encoding = (None, None) if sheet.converted else (found.sep, found.encoding)
         decimal = dialect.decimal if sheet.converted else values.decimal
         layout = Layout(names, name, bool(found.header), sep, decimal, values.grouped, encoding, found.sheet, (*typed,))
+        layout = replace(layout, skipped=sheet.skipped)
         inferred = infer_column_types(values.frame, drop=dropped, keep=kept, layout=layout)
         return TrainingTable(values.frame, y, inferred.schema, layout, (*sheet.notes, *inferred.notes))
 
@@ -195,7 +203,10 @@ def read_by_schema(
         copied = [name for names in asked for name in names]
         if ignored := [name for name in extra if name not in copied]:
             sheet.notes.append(f"Ignored the columns that the run does not use: {listed(ignored)}.")
-        values = read_values(sheet, {name: places[name] for name in needed}, _text_columns(schema, encoder), layout)
+        used = {name: places[name] for name in needed}
+        if not labelled:  # else the rows are to be compared with a run's, which may have taken such cells for gaps
+            sheet.check_readable(used)
+        values = read_values(sheet, used, _text_columns(schema, encoder), layout)
         if dialect.decimal is None:
             numeric = {str(name) for name, dtype in values.frame.dtypes.items() if dtype.kind in "iuf"}
             check_marks(sheet, places, schema, values.decimal, numeric, values.grouped)

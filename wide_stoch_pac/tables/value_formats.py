@@ -24,6 +24,7 @@ def _number_pattern(point: str, group: str) -> re.Pattern[str]:
 NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?"})
 MISSING_NUMBER = MISSING | {"na", "n.a.", "NAN", "Null", "None", "none", "missing", ".", "-", "--", "–", "—"}
+SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"})
 
 
 def is_number(cell: str) -> bool:
