@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..base.files import check_writable, write_file
 from ..base.stages import Bookmark, Inputs, tracked
+from .settings import Settings
 from ..network.modules.net import ModuleNet
 from ..saved.checksums import json_checksum
 from ..saved.record import versions
@@ -53,6 +54,7 @@ def _check_same_job(file: Path, job: dict[str, Any], resume: bool) -> None:
         raise ValueError(f"the checkpoint {file.parent} is damaged; delete it to start again") from None
     if not resume:
         raise FileExistsError(f"{file.parent} holds an unfinished run; resume it, or delete it to start again")
+    earlier = Settings().to_json() | earlier  # an option that is newer than the checkpoint had its default
     if changed := [name for name, value in job.items() if earlier.get(name) != value]:
         raise ValueError(f"cannot resume {file.parent}: it was made with different {', '.join(changed)}")
 
@@ -87,8 +89,8 @@ class Checkpoints:
         self._stages[kind] += 1
         return self.folder / f"stage-{kind}{self._stages[kind]}.safetensors"
 
-    def _due(self, since: float) -> bool:
-        return time.monotonic() >= max(since + self.every, self._opened + self.patience)
+    def _due(self, since: float, share: float = 1.0) -> bool:
+        return time.monotonic() >= max(since + share * self.every, self._opened + self.patience)
 
     def begin(self) -> None:
         """Mark the folder as this job's, so that there is something to resume."""
@@ -170,6 +172,7 @@ class KeptBookmark(Bookmark):
 
     def advance(self, work: int = 1) -> None:
         super().advance(work)
-        if self._store._due(self._began if self.done == self.total else max(self._began, self._store._written)):
+        since, share = (self._began, 0.1) if self.done == self.total else (max(self._began, self._store._written), 1)
+        if self._store._due(since, share):
             place = {"generator": self._generator.get_state(), "done": torch.tensor(self.done)}
             self._store._write(self._file, {**self._state, **place}, self._identity())

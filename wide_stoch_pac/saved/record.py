@@ -101,7 +101,7 @@ def _oldest_format(record: Record) -> int:
     if (framing := record.preprocessor.framing) is not None and framing.resizing != UNRECORDED_RESIZING:
         return 3
     steps, network = record.preprocessor, record.architecture
-    if steps.schema is not None and getattr(steps.schema.layout, "skipped", ()):
+    if steps.schema is not None and getattr(steps.schema.layout, "skipped", None):
         return 3
     named_in_1 = {name_of("features", steps.features), network.activation} <= _NAMES_OF_FORMAT_1
     fits_1 = named_in_1 and network.posterior == "diagonal" and steps.fits_format_1
@@ -163,7 +163,7 @@ def _check_sizes(record: Record) -> None:
     inputs, plan = record.architecture.sizes[0], record.architecture.module
     if (values := max(math.prod(record.preprocessor.shape), inputs)) > _MOST_VALUES:
         raise ValueError(f"an example would have {values:,} values, and a run's may have {_MOST_VALUES:,}")
-    if plan is not None and math.prod(plan.wiring.shape) != inputs:
+    if plan is not None and math.prod(plan.wiring.shape or [inputs]) != inputs:
         raise ValueError("the shape that the module is fed does not match the network's inputs")
 
 # %% ../../nbs/4_library/saved/record.ipynb #e87c813f
