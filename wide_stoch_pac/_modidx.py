@@ -3597,6 +3597,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                  'wide_stoch_pac/tables/sheet_values.py'),
                                                     'wide_stoch_pac.tables.sheet_values._check_text': ( '4_library/tables/sheet_values.html#_check_text',
                                                                                                         'wide_stoch_pac/tables/sheet_values.py'),
+                                                    'wide_stoch_pac.tables.sheet_values._have_decimal_commas': ( '4_library/tables/sheet_values.html#_have_decimal_commas',
+                                                                                                                 'wide_stoch_pac/tables/sheet_values.py'),
                                                     'wide_stoch_pac.tables.sheet_values._merge_accents': ( '4_library/tables/sheet_values.html#_merge_accents',
                                                                                                            'wide_stoch_pac/tables/sheet_values.py'),
                                                     'wide_stoch_pac.tables.sheet_values.read_labels': ( '4_library/tables/sheet_values.html#read_labels',

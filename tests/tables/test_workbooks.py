@@ -132,3 +132,10 @@ def test_a_line_of_units_can_be_skipped(book, saved):
     with pytest.raises(ValueError, match=r"second line of the header; pass skip=\(2,\)"):
         read_for_training(path := saved(A2="cm", C2="-"))
     assert read_for_training(path, Dialect(skip=(2,))).x["size"].tolist() == SIZES
+
+
+def test_text_with_decimal_commas_is_read_unless_a_point_could_be_decimal_too(saved):
+    cells = {f"A{line}": str(size).replace(".", ",") for line, size in enumerate(SIZES, 2)}
+    assert read_for_training(saved(**cells)).x["size"].tolist() == SIZES
+    with pytest.raises(ValueError, match="pass decimal="):
+        read_for_training(saved(A3=1.125))

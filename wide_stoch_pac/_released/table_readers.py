@@ -124,7 +124,7 @@ def read_table(
         own = column_positions(replace(rows, notes=[]), beside) if beside else {}
         copied = {name: rows.column(own[name]) for name in (find_column(each, own, "--id") for each in beside)}
         places = _places_like(rows, wanted, label_position) if wanted else _places(rows)
-        rows.check_readable(places if wanted else {})
+        rows.check_readable(places if rows.converted else {})
         text = {name if name in places else find_column(name, places, "--text") for name in text}
         return Table(_frame(rows, places, text), tuple(rows.notes), copied)
 
@@ -152,6 +152,7 @@ def read_labelled(
         text = {find_column(column, places, "--text") for column in text}
         default = ", the last; --label chooses another" if label is None else ""
         rows.notes.append(f"The label is {name!r}{default}.")
+        rows.check_readable(places if rows.converted else {})
         y = read_labels(rows, name, places.pop(name))
         return LabelledTable(_frame(rows, places, text), y, name, tuple(rows.notes), names.index(name))
 

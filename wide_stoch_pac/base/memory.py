@@ -45,7 +45,9 @@ def usable_memory() -> float:
 # %% ../../nbs/4_library/base/memory.ipynb #2cff2cea
 def format_size(size: float) -> str:
     """A number of bytes, in the unit that suits it."""
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size:,.0f} bytes"
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
 
 
 def check_memory(need: float, what: str) -> None:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/4_library/cli/reading.ipynb #de5bf433
+import os
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wide_stoch_pac.base.memory import total_memory, usable_memory
 from wide_stoch_pac.cli.output import say
 from wide_stoch_pac.data.array_files import Data, read_idx, read_npz
 from wide_stoch_pac.data.datasets import DATASETS, load_dataset
@@ -51,6 +53,10 @@ def _existing(source: str) -> Path:
 
 def _is_table(source: str) -> bool:
     return source not in DATASETS and not (path := _existing(source)).is_dir() and path.suffix.lower() != ".npz"
+
+# %% ../../nbs/4_library/cli/reading.ipynb #d9a3a382
+if usable_memory() < total_memory():
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 # %% ../../nbs/4_library/cli/reading.ipynb #68385aa1
 def _read_table(args: Namespace, run: Run | None, labelled: bool, beside: Sequence[str] = ()) -> "LaterTable":

@@ -71,6 +71,11 @@ def _check_text(sheet: Sheet, name: str, place: int, filled: Mapping[str, int], 
     raise ValueError(f"{cell_place(sheet.unit, line, name, wrong, sum(filled.values()))}: {cause}")
 
 # %% ../../nbs/4_library/tables/sheet_values.ipynb #96f01ed3
+def _have_decimal_commas(cells: Collection[str]) -> bool:
+    """Are they all numbers with that mark, and none a number with a decimal point, as a stored number would be?"""
+    return all(NUMBER[","].fullmatch(cell) and not ("." in cell and NUMBER["."].fullmatch(cell)) for cell in cells)
+
+
 class _TextReader:
     """Reads the columns that are not plain numbers."""
 
@@ -106,6 +111,9 @@ class _TextReader:
                 self.grouped.append(name)
             whole = all(decimal not in cell and abs(v) < 2**53 and v.is_integer() for cell, v in values.items())
             return values, "int64" if whole and complete else "float64"
+        if self.sheet.converted and _have_decimal_commas(filled):  # a text file has one mark for all its columns
+            self.sheet.notes.append(f"Read the commas in column {name!r} as decimal marks.")
+            return {cell: plain_number(cell, ",") for cell in filled}, "float64"
         if all(cell.lower() in _TRUTH for cell in filled):
             return {cell: _TRUTH[cell.lower()] for cell in filled}, "bool" if complete else "float64"
         _check_text(self.sheet, name, place, filled, decimal)
@@ -172,7 +180,7 @@ def read_labels(sheet: Sheet, name: str, place: int, merge: bool = False) -> NDA
     distinct = sorted(set(labels))
     if "" in distinct:
         cause = f"the label is empty; fill it, remove the row, or pass {option('label')}"
-        if labels.index("") == 0 and labels.count("") == 1 and sheet.header:
+        if labels.index("") == 0 and labels.count("") == 1 and sheet.header_line:
             cause += f"; if this is a second line of the header, pass {option('skip-line', sheet.lines[0])}"
         raise sheet.cell_error(labels.index(""), name, cause)
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", label) and -(2**63) <= int(label) < 2**63 for label in distinct):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from wide_stoch_pac.base.memory import check_memory
+from wide_stoch_pac.base.memory import check_memory, format_size
 
 # %% ../../nbs/4_library/tables/typed_tables.ipynb #b0a85dfc
 @dataclass(frozen=True, eq=False)
@@ -35,5 +35,6 @@ def check_width(columns: int) -> None:
 def check_table_size(rows: int, columns: int = 0, text: int = 0, cell: int = 24) -> None:
     """Raise a ValueError unless there is memory for a table with `text` bytes of text, at `cell` bytes a cell."""
     check_width(columns)
-    parts = [f"{rows:,} rows"] + [f"{columns:,} columns"] * (columns > 0) + [f"{text:,} characters"] * (text > 0)
-    check_memory(200 * rows + cell * rows * columns + 2 * text, f"a table of this size ({', '.join(parts)})")
+    size = f"{rows:,} rows" + f" of {columns:,} columns" * (columns > 0)
+    size += f", with {format_size(text)} of text or more," * (text > 100 * rows)
+    check_memory(200 * rows + cell * rows * columns + 2 * text, size)

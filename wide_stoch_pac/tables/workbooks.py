@@ -128,7 +128,7 @@ def _xls_cells(book: Any, name: str) -> _FilledCells:
 def _xls_sheets(data: bytes) -> _Sheets:
     import xlrd
 
-    with parsing("a workbook", "if it has a password, remove it, or save the sheet as CSV"):
+    with parsing("a workbook", "it may be damaged, or locked by a password"):
         book = xlrd.open_workbook(file_contents=data, formatting_info=True, logfile=io.StringIO())
     return {sheet.name: (not sheet.visibility, partial(_xls_cells, book, sheet.name)) for sheet in book.sheets()}
 
