@@ -162,6 +162,9 @@ website:
               - 4_library/data/preprocessing.ipynb
               - 4_library/data/independence.ipynb
               - 4_library/data/hashing.ipynb
+              - 4_library/data/copies.ipynb
+              - 4_library/data/groups.ipynb
+              - 4_library/data/dependence.ipynb
               - 4_library/data/known_sets.ipynb
           - section: Networks
             contents:
@@ -210,6 +213,7 @@ website:
             contents:
               - 4_library/report/summary.ipynb
               - 4_library/report/assumptions.ipynb
+              - 4_library/report/advice.ipynb
               - 4_library/report/page.ipynb
               - 4_library/report/charts.ipynb
               - 4_library/report/plots.ipynb

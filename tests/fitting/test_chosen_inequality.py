@@ -46,7 +46,7 @@ def test_a_named_inequality_is_saved_and_verified(plain, name, per_class, tmp_pa
     assert run.certificate.bound != run.certificate.with_inequality("kl").bound
     run.save(folder := tmp_path / "run")
     assert (run.to_json()["format_version"], run.to_json()["inequality"]) == (2, name)
-    assert load(folder).certificate == run.certificate and name in load(folder).summary()
+    assert load(folder).certificate == run.certificate and name in load(folder).summary(technical=True)
     assert verify(folder, X, Y, draws=3000).certificate.inequality == name
     run.report(tmp_path / "report.html")
     assert name in (tmp_path / "report.html").read_text()
@@ -139,7 +139,7 @@ def test_a_new_inequality_is_one_module_and_one_line_of_the_registry(cli, monkey
     flags = "--inequality=pinsker", "--per-class", "--width=8", "--epochs=1", "--draws=100", "--json"
     assert json.loads(cli("train", "toy", *flags)[1])["inequality"] == "pinsker"
     fit(X, Y, inequality=pinsker, per_class=True, **SMALL).save(folder := tmp_path / "run")
-    found, summary = load(folder).certificate, load(folder).summary()
+    found, summary = load(folder).certificate, load(folder).summary(technical=True)
     assert found.bound == pinsker(found.loss_bound, found.kl, 300, 1 / 3 * 0.025) > found.with_inequality("kl").bound
     assert "the refined Pinsker inequality" in summary and "trust" not in summary
     assert verify(folder, X, Y, draws=3000).certificate.inequality == "pinsker"

@@ -205,7 +205,7 @@ def test_a_preprocessor_that_fills_from_other_rows_is_refused(step):
     with pytest.raises(ValueError, match="alone and among others"):
         CertifiedClassifier(preprocessor=FunctionTransformer(step), **options).fit(frame, Y)
     sound = CertifiedClassifier(preprocessor=FunctionTransformer(lambda rows: rows.fillna(0)), **options).fit(frame, Y)
-    assert "the preprocessor learnt from the prior's rows alone" in sound.run_.summary()
+    assert "The preprocessor learnt nothing from the certified rows" in sound.run_.summary()
 
 
 def test_repeated_rows_are_in_the_summary_and_the_verdict(tmp_path):
@@ -276,7 +276,7 @@ def test_an_estimate_does_not_reuse_the_certificates_noise():
 
 def test_advice_to_try_again_names_its_price():
     y = np.arange(400) % 40
-    with pytest.warns(UserWarning, match="second try must be paid for in K"):
+    with pytest.warns(UserWarning, match="bound must allow for a second try"):
         fit(np.random.RandomState(0).randn(400, 3), y, width=20, epochs=0, draws=1)
 
 

@@ -18,6 +18,7 @@ from wide_stoch_pac import CertifiedClassifier, StochasticNet, certify, fit, loa
 from wide_stoch_pac.bounds.statements import Tally
 from wide_stoch_pac.certification.single_draw import redraw
 from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.report.page import render_report
 from wide_stoch_pac.runs.loading import read_run
 from wide_stoch_pac.saved.checksums import reseal
 
@@ -60,7 +61,7 @@ def test_the_network_that_predicts_is_the_one_that_was_counted(originals, name):
 def test_the_priors_network_gets_a_test_sets_bound_at_its_share(originals):
     run = load(originals / "learnt")
     found = run.certificate
-    assert found.argument == "prior" and "the prior's own network" in run.summary()
+    assert found.argument == "prior" and "the prior's own network" in run.summary(technical=True)
     assert binom.cdf(found.errors, found.m, found.bound) == pytest.approx(0.9 * 0.035, rel=1e-6)
 
 
@@ -69,7 +70,7 @@ def test_coin_flips_are_not_certified_and_the_summary_advises(options):
     rng = np.random.RandomState(0)
     run = fit(rng.randn(120, 150), rng.randint(2, size=120), per_class=True, **options)
     assert min(run.certificate.bound, run.certificate.balanced_bound) > 0.5
-    assert "vacuous" in run.summary() and "What may help" in run.summary() and "in K" in run.summary()
+    assert "vacuous" in run.summary() and "What may help" in run.summary() and "prior_candidates by R" in run.summary()
 
 
 @pytest.mark.parametrize(
@@ -104,11 +105,14 @@ def test_the_bounds_of_a_fitted_run_hold_together():
     assert false <= binom.ppf(0.999, trials, 0.035) < naive
 
 
-@pytest.mark.parametrize(("rare", "common", "positive"), [("ill", "well", "ill"), ("+", "-", "+"), (0, 1, 1)])
-def test_sensitivity_is_of_the_positive_or_else_the_rarer_class(rare, common, positive):
+@pytest.mark.parametrize(
+    ("rare", "common", "positive"), [("ill", "well", None), ("+", "-", "+"), (0, 1, 1), (1, 2, None)]
+)
+def test_sensitivity_is_said_only_of_a_class_that_is_named_positive(rare, common, positive):
     run = certify(StochasticNet(4, 4, 2), X, np.where(Y == 0, rare, common), predictor="fixed", per_class=True)
-    (line,) = [line for line in run.summary().splitlines() if "sensitivity" in line]
-    assert f"the share of {positive!r}" in line
+    lines = [line.split("the share of ")[1] for line in run.summary().splitlines() if "sensitivity" in line]
+    assert lines == ([] if positive is None else [f"{positive!r} that is labelled rightly"])
+    assert ("sensitivity" in render_report(run.record)) == (positive is not None)
 
 
 def test_an_oversampled_rare_class_is_warned_of():

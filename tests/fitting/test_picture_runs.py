@@ -61,7 +61,7 @@ def run(photos):
 def test_a_folder_is_certified_saved_and_verified(run, photos, tmp_path):
     assert run.classes == ("grün", "red") and run.facts.data.rows == 60 and run.certificate.bound < 0.3
     assert (run.facts.settings["features"], run.facts.settings["prior"]) == ("photographs", "learnt")
-    assert "32 × 32" in run.summary() and "for a fact about their source" in run.summary()
+    assert "32 × 32" in run.summary() and "a fact about their source" in run.summary()
     run.save(tmp_path)
     assert run.to_json()["format_version"] == 3 and load(tmp_path).preprocessor == run.preprocessor
     assert verify(tmp_path) and verify(tmp_path, photos).certificate == run.certificate
@@ -149,7 +149,7 @@ def timm(monkeypatch):
 def test_a_backbone_is_saved_by_name_and_digest(timm, photos, tmp_path, monkeypatch):
     run = fit(photos, backbone="timm/tiny", predictor="fixed", width=8, epochs=1, prior_epochs=20)
     assert run.preprocessor.shape == (3, 12, 12) and run.net.sizes[0] == 6
-    assert "taken on trust that the backbone tiny.v1 never saw" in run.summary()
+    assert "The backbone tiny.v1 never saw" in run.summary()
     run.save(tmp_path)
     assert load(tmp_path).predict_files(photos) == run.predict_files(photos)
     assert "never saw the certified rows, which was not checked" in str(verify(tmp_path, photos))

@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import beta
 from sklearn.preprocessing import StandardScaler
 
 from wide_stoch_pac import CertifiedClassifier, fit, verify
 from wide_stoch_pac.bounds.family import TUNED_ON_TABLES
+from wide_stoch_pac.bounds.statements import round_up
 from wide_stoch_pac.data import known_sets as known
 from wide_stoch_pac.experiments.public_tables import TUNING
 
@@ -48,4 +50,12 @@ def test_a_waiver_is_named_by_the_summary_and_by_verify(tuned, tmp_path):
     assert run.certificate.prior_candidates == 1
     assert "the synthetic table" in " ".join(run.summary().split())
     run.save(tmp_path / "run")
-    assert "K is too small" in " ".join(str(verify(tmp_path / "run", *tuned)).split())
+    assert "does not allow for the tries" in " ".join(str(verify(tmp_path / "run", *tuned)).split())
+
+
+def test_the_figure_without_the_charge_is_shown_and_the_charge_is_blamed(tuned):
+    run = fit(*tuned, predictor="fixed", prior_candidates=2, **QUICK | {"prior_epochs": 30})
+    found = run.certificate
+    uncharged = beta.isf(0.9 * 0.035 / 2, found.errors + 1, found.m - found.errors)
+    assert found.argument == "prior" and f"would be {round_up(uncharged)} without that" in run.summary()
+    assert "The cause is the charge for our tuning" in run.summary() and "more rows" not in run.summary()

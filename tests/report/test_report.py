@@ -19,9 +19,9 @@ from scipy.stats import beta
 from wide_stoch_pac import fit, load
 from wide_stoch_pac.bounds.statements import Tally, round_up
 from wide_stoch_pac.data.datasets import toy_clusters
+from wide_stoch_pac.report.advice import caveats
 from wide_stoch_pac.report.assumptions import assumptions
 from wide_stoch_pac.report.page import render_report
-from wide_stoch_pac.report.summary import caveats
 from wide_stoch_pac.saved.checksums import reseal
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
@@ -95,9 +95,9 @@ def test_every_kind_of_run_states_its_own_figures(predictor, prior, per_class):
 
 def test_two_classes_get_floors_a_confusion_matrix_and_a_forecast(screening):
     page, claim, said = Page(render_report(screening.record)), screening.certificate, screening.predict(X)
-    for label, name in (("ill", "sensitivity"), ("well", "specificity")):
+    for label in ("ill", "well"):
         floor = 100 - 100 * Decimal(round_up(claim.class_bounds[label]))
-        assert f"{floor:.2f}% of " in page.text.split(f"“{label}” (the {name})")[0][-35:]
+        assert f"{floor:.2f}% of " in page.text.split(f"“{label}”")[0][-35:]
     counts = [[str(((said == answer) & rows).sum()) for answer in ("ill", "well")] for rows in (Y == 0, Y != 0)]
     assert page.table("True class", "ill", "well") == [["ill", *counts[0]], ["well", *counts[1]]]
 

@@ -53,9 +53,7 @@ def test_rows_in_groups_are_recorded(spell, options):
         ("created", START + pd.to_timedelta(GAPPED * 1001, "ms"), True),
         ("x", GAPPED / 7, False),
         ("x", ROWS + 5 * NOISE, False),
-        ("x", ROWS // 20, False),
         ("x", SHUFFLE[ROWS // 100], False),
-        ("x", [f"S{row // 20}" for row in ROWS], False),
     ],
 )
 def test_a_column_that_follows_sorted_labels_is_recorded(name, values, in_any_order):
@@ -63,6 +61,13 @@ def test_a_column_that_follows_sorted_labels_is_recorded(name, values, in_any_or
     assert recorded(frame, SORTED) == ["row number"]
     assert recorded(frame, SORTED[SHUFFLE]) == []
     assert recorded(frame.iloc[SHUFFLE], SORTED[SHUFFLE]) == ["row number"] * in_any_order
+
+
+@pytest.mark.parametrize("spell", [int, "S{}".format])
+def test_batches_that_follow_sorted_labels_are_recorded(spell):
+    frame = pd.DataFrame({"x": [spell(row // 20) for row in ROWS], "u": NOISE})
+    assert recorded(frame, SORTED) in (["groups"], ["row number"])
+    assert recorded(frame, SORTED[SHUFFLE]) == []
 
 
 @pytest.mark.parametrize("name", ["customer_no", "PATIENTID"])

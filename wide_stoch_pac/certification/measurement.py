@@ -93,7 +93,7 @@ class Check:
 class Wording:
     """What is said of one certificate."""
 
-    figures: tuple[tuple[str, str, str], ...]  # a name, a value and a remark for each of the summary's first lines
+    figures: tuple[tuple[str, str, str], ...]  # a name, a value and a remark for the first technical lines
     headline: str  # the end of a plot's title
     measurement: str  # the end of "It was measured on m examples, …"
     divergence: str  # how far the posterior lies from the prior
@@ -101,6 +101,7 @@ class Wording:
     posterior_used: bool = True
     advice: tuple[str, ...] = ()  # for a vacuous certificate
     assumptions: tuple[str, ...] = ()
+    to_keep_best: str  # what each of R runs must be given, if the best is to keep its confidence
     weights_check: tuple[str, str]  # that check's name, and its detail if it passes
     recheck_name: str  # the check that needs the data
     recheck_source: str  # what the verifier's own certificate comes from

@@ -75,7 +75,8 @@ def _figures(found: FixedCertificate, prior: str) -> Iterator[tuple[str, str, st
 
 def one_network_wording(found: FixedCertificate, prior: str = "") -> Wording:
     """What is said of the certificate. `prior` describes the prior and the features."""
-    drawn, draw = found.argument == "posterior", f"the posterior's own draw, whose log ratio is {found.log_ratio:.4f}"
+    drawn = found.argument == "posterior"
+    which = "the stated random draw from the trained weights" if drawn else "the one from the first stage of training"
     return Wording(
         figures=tuple(_figures(found, prior)),
         headline="for one drawn network" if drawn else "for the prior's own network",
@@ -84,13 +85,13 @@ def one_network_wording(found: FixedCertificate, prior: str = "") -> Wording:
         step_names={"learning": "log density ratio", "choices": "choices (K, draws)"},
         posterior_used=drawn,
         assumptions=(
-            "It covers this network's labels, in float32 or better, and not its probabilities or another threshold.",
-            "If you run again, with any option changed, and keep the best, count every run in K (prior_candidates).",
+            "The network's own labels are used, at full precision, and not its probabilities or another threshold.",
         ),
-        weights_check=("draw", "the network is " + (draw if drawn else "the prior's mean")),
+        to_keep_best="multiply prior_candidates by R",
+        weights_check=("draw", f"the network is {which}"),
         recheck_name="count",
         recheck_source="its own count",
-        draws_on_trust="that no other posterior was drawn from, unless K counts it, is taken on trust",
+        draws_on_trust="the files cannot show that no other network was trained and set aside",
     )
 
 # %% ../../nbs/4_library/certification/one_network.ipynb #4b417b9a

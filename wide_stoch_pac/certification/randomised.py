@@ -80,7 +80,7 @@ def randomised_wording(found: Certificate, prior: str = "") -> Wording:
     """What is said of the certificate. `prior` describes the prior and the features."""
     charges = f"δ = {found.delta:g}, δ′ = {found.delta_prime:g}, K = {spell_count(found.prior_candidates)}"
     choice_is_free = not found.custom_inequality and built_in_inequality(found.inequality).follows_from_kl
-    caution = "If you try several inequalities and keep the lowest, count each of them in K (prior_candidates)."
+    caution = "The inequality was chosen before any result was seen, or else each one tried counts as a run."
     on_trust = "by the user's own inequality, taken on trust"
     return Wording(
         figures=(
@@ -92,12 +92,13 @@ def randomised_wording(found: Certificate, prior: str = "") -> Wording:
         headline=on_trust if found.custom_inequality else f'with inequality="{found.inequality}"',
         measurement=f"and was wrong {found.sampled_loss:.2%} of the time.",
         divergence=f"The KL is {found.kl:,.1f} nats.",
-        advice=('one ordinary network is often certified more tightly (predictor="fixed")',),
+        advice=('one ordinary network, whose bound is often lower (predictor="fixed")',),
         assumptions=() if choice_is_free else (caution,),
-        weights_check=("KL", f"the stored weights give {found.kl:.4f}, as stated"),
+        to_keep_best="multiply prior_candidates by R and divide delta_prime by R",
+        weights_check=("KL", f"training moved the weights by {found.kl:.4f} on this scale, as stated"),
         recheck_name="loss",
-        recheck_source="fresh entropy",
-        draws_on_trust=f"that {found.draws:,} draws were made, and made once, is taken on trust",
+        recheck_source="new random draws",
+        draws_on_trust=f"the files cannot show that the {found.draws:,} draws were made, and made only once",
     )
 
 # %% ../../nbs/4_library/certification/randomised.ipynb #e2861dca

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.stages import tracked
 from .form import channels_first
 from .inputs import Examples, is_frame
 from ..features.lazy_examples import LazyExamples
@@ -38,7 +39,7 @@ def _row_bytes(rows: NDArray[Any]) -> list[bytes]:
 
 
 def _blocks(x: Tensor, dtype: torch.dtype) -> Iterator[NDArray[Any]]:
-    for block in x.split(1024):
+    for block in tracked(x.split(1024), "fingerprinting the rows"):
         yield (block.flatten(1).to("cpu", dtype) + 0.0).contiguous().numpy()  # adding 0 turns −0 into 0
 
 # %% ../../nbs/4_library/data/hashing.ipynb #b827510c
@@ -129,7 +130,7 @@ def _snapped(block: Tensor) -> tuple[Tensor, bool]:
 
 def _as_bytes(x: Tensor) -> Tensor | None:
     """x snapped to bytes, or None if its first thousand rows show no sign of them."""
-    blocks = x.flatten(1).split(1024)
+    blocks = x.cpu().flatten(1).split(1024)
     if not _snapped(blocks[0].float())[1]:
         return None
     return torch.cat([_snapped(block.float())[0] for block in blocks])

@@ -7,7 +7,7 @@ __all__ = ['EXPECTED_FAILED_CHECKS', 'CertifiedClassifier']
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #1b3ef75e
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -22,15 +22,19 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..base.checks import check_count
+from ..base.doubts import Assumption, Doubt, gathering_doubts, suspect
 from ..base.names import check_name
 from ..bounds.inequalities import MIN_EXAMPLES, Inequality
 from ..bounds.statements import Label
 from ..certification.splitting import hash_for_split, hash_in_force, seeded_split
+from ..data.dependence import columns_of, doubts_about
 from ..data.hashing import row_hashes
 from ..data.independence import check_row_by_row, rows_to_probe
+from ..data.inputs import encode_labels, is_frame
 from ..data.known_sets import recognise, recognise_table
 from ..features.maps import FeatureMap
 from .defaults import fill_defaults, is_learnt, prior_for
+from .input_kinds import label_column
 from .pipeline import Monitor, fit, run_plan
 from .plan import plan_fit
 from .settings import Settings
@@ -38,7 +42,6 @@ from .table_input import TABLES
 from ..network.priors import Prior
 from ..runs.loading import OwnActivation
 from ..runs.run import Run
-from ..saved.facts import Assumption
 from ..training.learnt_prior import LearntPrior
 from ..training.objectives import Objective
 from ..training.trainer import Schedule
@@ -90,12 +93,13 @@ def _transformed_run(step: Any, x: Any, y: NDArray[Any], options: Mapping[str, o
     trust = Assumption(
         "preprocessor",
         "The run takes the output of the estimator's preprocessor, which it does not hold, and not raw rows. "
-        "It is taken on trust that the preprocessor learnt from the prior's rows alone.",
+        "The preprocessor learnt nothing from the certified rows.",
     )
     plan = plan_fit(rows, y, options, assumptions=(trust,), known_as=known_as, split_hash=data_hash)
     return run_plan(plan, Monitor())
 
 # %% ../../nbs/4_library/fitting/estimator.ipynb #3d401034
+@gathering_doubts()
 def _fit_with_preprocessor(preprocessor: Any, x: Any, y: NDArray[Any], options: Mapping[str, Any]) -> tuple[Any, Run]:
     """A clone of the preprocessor, fitted on the prior's rows, and the run on its output."""
     if not all(hasattr(preprocessor, method) for method in ("fit", "transform")):
@@ -105,6 +109,10 @@ def _fit_with_preprocessor(preprocessor: Any, x: Any, y: NDArray[Any], options: 
     settings, data_hash = Settings(**options), _hash_of_raw(x, y)
     step, taken = clone(preprocessor), _prior_rows(settings, len(y), data_hash)
     step.fit(_safe_indexing(x, taken), y[taken])
+    if is_frame(x):  # the step may drop the very column that names the groups
+        for doubt in doubts_about(columns_of(x), encode_labels(y, len(y))[0]):
+            if doubt.topic == "groups":
+                suspect(doubt)
     run = _transformed_run(step, x, y, options, data_hash)
     if run.prior_rows is None or not np.array_equal(run.prior_rows, taken):
         raise RuntimeError("the preprocessor was not fitted on the prior's rows, so there is no certificate")
@@ -215,6 +223,12 @@ class _Predictor(_Parameters):
         votes = self.rule == "vote" and self.run_.drawn is None
         return min(1.0, 2 * self.certificate_.bound) if votes else self.certificate_.bound
 
+    @property
+    def doubts_(self) -> tuple[Doubt, ...]:
+        """Each reason to suspect that the certificate is void."""
+        check_is_fitted(self)
+        return self.run_.doubts
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "run_")
 
@@ -260,6 +274,7 @@ class CertifiedClassifier(_Predictor):
 
     - `certificate_`: the certificate for the rule "sample".
     - `bound_`: the bound that `predict` carries under the present `rule`.
+    - `doubts_`: each reason to suspect that the certificate is void. It is empty if there is none.
     - `run_`: what `fit` returned. If there is a preprocessor, the run takes its output and does not hold it, and so
       cannot be exported.
     - `preprocessor_`: the fitted clone, or None.
@@ -270,11 +285,12 @@ class CertifiedClassifier(_Predictor):
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)  # a fit that fails must not leave the last one's certificate behind
         options = _fit_options(self)
-        X, y = _checked(self, X, y)
+        label, (X, y) = label_column(X, y), _checked(self, X, y)
         if self.preprocessor is None:
             step, run = None, fit(X, y, **options)
         else:
             step, run = _fit_with_preprocessor(self.preprocessor, X, y, options)
+        run = replace(run, details=replace(run.facts, label=label))
         self.preprocessor_, self.classes_ = step, np.sort(np.asarray(run.classes))
         self.run_, self.certificate_ = run, run.certificate
         return self

@@ -148,4 +148,4 @@ def label_column(x: object, y: object) -> LabelColumn | None:
     name = y if isinstance(y, str) else getattr(y, "name", None)
     if not (is_frame(x) and isinstance(name, str)):
         return None
-    return LabelColumn(name, list(x.columns).index(name) if isinstance(y, str) else x.shape[1])
+    return LabelColumn(name, [*x.columns, name].index(name) if isinstance(y, str) else x.shape[1])

@@ -19,13 +19,13 @@ from ..data.inputs import Examples
 from ..data.preprocessing import is_built_in
 from .certifier import Certifier
 from .defaults import fill_defaults, prior_for, takes_raw_scores, training_defaults, with_preset
-from .input_kinds import Data, read_examples
+from .input_kinds import Data, label_column, read_examples
 from .models import ModelBuilder, OwnModule, ShapedOutputLayer, ShapedWideNetwork, WideNetwork
 from .posterior import PosteriorTrainer
 from .prior import DescentBuilder, ModuleBuilder, PriorBuilder, TableBuilder
 from .refusals import check_model_options, check_options, objective_of
 from .settings import Settings
-from .tuning import charge_for_tuning, identify_data
+from .tuning import charge_for_tuning, identify_data, judge_duplicates
 from .unused_options import warn_of_unused
 from ..network.provenance import Provenance
 from ..training.calibration import class_weights
@@ -109,8 +109,10 @@ def _certifiers(
     table_prior = any(isinstance(prior_for(point, data.examples), TablePrior) for point in grid)
     tuning, waived = charge_for_tuning(asked, known_as, table_prior)
     charges = list_charges(declared=asked.prior_candidates, grid=grid[0].search, paid=paid, tuning=tuning)
-    argument, assumptions = ARGUMENTS[grid[0].predictor], (*raised_doubts(), *data.assumptions, *waived)
-    return [Certifier(argument, data.classes, found[form][0], charges, assumptions) for form in forms]
+    facts = found[forms[0]][0]
+    repeats = judge_duplicates(facts, data.canonical(forms[0]), data.labels) if facts.repetition else ()
+    argument, assumptions = ARGUMENTS[grid[0].predictor], (*raised_doubts(), *data.assumptions, *repeats, *waived)
+    return [Certifier(argument, data.classes, found[form][0], charges, assumptions, label=data.label) for form in forms]
 
 # %% ../../nbs/4_library/fitting/plan.ipynb #45256156
 @gathering_doubts()
@@ -150,5 +152,6 @@ def plan_fit(x: object, y: object, options: Mapping[str, Any], **origin: Any) ->
     asked = Settings.of(**options)
     check_model_options(asked)
     pick_device(asked.device)  # refuses a device that is not there
+    origin.setdefault("label", label_column(x, y))
     kind, examples, y = read_examples(x, y, asked)
     return make_plan(options, kind.prepare(Data.of(kind, examples, y, asked.classes, **origin), asked))

@@ -98,6 +98,6 @@ def warn_of_neglected_classes(chosen: Candidate, classes: Sequence[Label]) -> No
         names = ", ".join(repr(classes[index]) for index in lost[:3]) + (" and others" if len(lost) > 3 else "")
         warn(
             f"The network almost never predicts {len(lost)} of the {len(classes)} classes: {names}. "
-            'The certificate is valid, but prior="mirrored" may give a lower one. A second try must be paid for in K: '
-            'use search={"prior": ["normal", "mirrored"]}, which does so.'
+            'The certificate is valid, but prior="mirrored" may give a lower one. The bound must allow for a second '
+            'try, and search={"prior": ["normal", "mirrored"]} sees to that.'
         )

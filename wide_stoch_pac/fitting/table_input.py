@@ -6,87 +6,40 @@
 __all__ = []
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #6f84738c
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.checks import warn
 from ..base.doubts import Assumption, Doubt, suspect
+from ..data.dependence import columns_of, doubts_about, row_numbers
 from ..data.inputs import Examples, is_frame
 from ..data.known_sets import recognise_table
 from ..data.preprocessing import Preprocessor
 from .input_kinds import Data, Features, InputKind
 from .settings import Settings
-from ..tables.identifiers import ABOUT_GROUPS, ABOUT_ROW_NUMBERS, count_groups, may_leak, may_name_groups
 
 if TYPE_CHECKING:  # only tables need pandas
     from pandas import DataFrame
 
-    from wide_stoch_pac.tables.cells import Series
     from wide_stoch_pac.tables.schema import Schema
 
-# %% ../../nbs/4_library/fitting/table_input.ipynb #70c62f60
-_MOST_SEARCHED = 200  # of a wider array, only the first and last columns are searched for a row number
-
-
-def _as_numbers(column: "Series") -> tuple[NDArray[np.float64], bool]:
-    """A column's numbers, or a whole code for each value if it holds text, and whether it does. A gap is NaN."""
-    from wide_stoch_pac.tables.cells import Cells
-
-    try:
-        cells = Cells.of(column, categorical=True)
-    except ValueError:  # the encoder refuses such a column, unless it is left out
-        cells = Cells.of(column.map(str))
-    if not cells.words:
-        return cells.numbers, False
-    codes, names = cells.categories()
-    return np.where(codes < len(names) - 1, codes, np.nan), True
-
-
-def _leaking(x: Examples, labels: NDArray[np.int64], dates: Collection[str]) -> Iterator[str]:
-    if is_frame(x):
-        for name, column in x.items():
-            numbers, text = _as_numbers(column)
-            if may_leak(numbers, labels, str(name), dates=str(name) in dates, text=text):
-                yield repr(str(name))
-    elif isinstance(x, Tensor) and x.ndim == 2:
-        for place in range(x.shape[1]) if x.shape[1] <= _MOST_SEARCHED else (0, x.shape[1] - 1):
-            if may_leak(x[:, place].cpu().double().numpy(), labels):
-                yield str(place)
-
 # %% ../../nbs/4_library/fitting/table_input.ipynb #7a94f52d
+def examine(data: Data, given: object = None) -> Data:
+    """The data, with any doubt that its rows raise. `given` is the table that its schema read them from."""
+    doubts = doubts_about(columns_of(data.examples, data.schema, given), data.labels)
+    return replace(data, assumptions=(*data.assumptions, *map(suspect, doubts)))
+
+
 def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Doubt]:
     """Raise a doubt for each column that may give the labels away by its order."""
-    because = "column {} runs like a row number, a batch or a time of entry, and the labels are sorted along it"
-    names = _leaking(x, labels.cpu().numpy(), dates)
-    return [suspect(Doubt("row number", because.format(name), ABOUT_ROW_NUMBERS)) for name in names]
-
-
-def examine(data: Data) -> Data:
-    """The data, with any doubt that its rows raise."""
-    return replace(data, assumptions=(*data.assumptions, *warn_of_row_numbers(data.examples, data.labels)))
-
-# %% ../../nbs/4_library/fitting/table_input.ipynb #663c131a
-def _warn_of_groups(frame: "DataFrame", schema: "Schema") -> list[Doubt]:
-    """A warning and an assumption for each identifier that repeats, whether or not it is left out."""
-    identifiers = {column.name for column in schema.columns if column.kind in ("row number", "identifier")}
-    doubts = []
-    for name, column in frame.items():
-        if str(name) not in identifiers and not may_name_groups(str(name)):
-            continue
-        numbers, _ = _as_numbers(column)
-        filled = numbers[~np.isnan(numbers)]
-        if groups := count_groups(filled, str(name) in identifiers):
-            count = f"{groups:,} values in {len(filled):,} rows"
-            because = f"column {str(name)!r} looks like an identifier, but has only {count}"
-            doubts.append(suspect(Doubt("groups", because, ABOUT_GROUPS)))
-    return doubts
+    columns = [replace(column, kind="date") if column.name in dates else column for column in columns_of(x)]
+    return [suspect(doubt) for doubt in row_numbers(columns, labels.cpu().numpy())]
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #66697725
 class ArrayInput(InputKind):
@@ -108,8 +61,7 @@ ARRAYS = ArrayInput()
 # %% ../../nbs/4_library/fitting/table_input.ipynb #c6c8ba39
 _INFERRED_TYPES = Assumption(
     "columns",
-    "Which columns are dates, amounts, codes or identifiers was judged from the whole table. It is taken on trust that "
-    "any other sample from its source would be judged alike.",
+    "The columns' types, which were judged from the whole table, would be the same in any other sample.",
 )
 
 
@@ -158,10 +110,10 @@ class TableInput(InputKind):
     def prepare(self, data: Data, settings: Settings) -> Data:
         frame = cast("DataFrame", data.examples)
         schema = data.schema or _infer_schema(frame, settings)
-        read, dates = schema(frame), [column.name for column in schema.used if column.kind == "date"]
+        read = schema(frame)
         known_as = data.known_as or (None if read.shape == frame.shape else _known_table(frame, schema))
-        found = _INFERRED_TYPES, *_warn_of_groups(frame, schema), *warn_of_row_numbers(read, data.labels, dates)
-        return replace(data, examples=read, assumptions=(*data.assumptions, *found), schema=schema, known_as=known_as)
+        assumptions = (*data.assumptions, _INFERRED_TYPES)
+        return examine(replace(data, examples=read, assumptions=assumptions, schema=schema, known_as=known_as), frame)
 
     def default_prior(self, x: Examples, settings: Settings) -> str:
         return "learnt"

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..base.checks import warn
 from ..base.doubts import Assumption, suspect
 from ..base.names import name_of
 from ..bounds.charges import Charge, tuning_on_pictures, tuning_on_tables
 from ..bounds.statements import Label
+from ..data.dependence import duplicates_are_natural
 from ..data.hashing import RowHashes
 from ..data.inputs import Examples
 from ..data.known_sets import is_table, recognise, recognise_table
@@ -26,10 +28,19 @@ from ..saved.facts import DataFacts, doubt_of_duplicates
 def identify_data(canonical: Examples, labels: Tensor, classes: Sequence[Label]) -> tuple[DataFacts, str | None]:
     """What a record says of the data, and the name of the set that we tuned on, if it is one."""
     hashes = RowHashes.of(canonical)
-    summary = DataFacts.of(hashes, labels, classes)
-    if doubt := doubt_of_duplicates(summary):
-        suspect(doubt)
-    return summary, recognise(canonical, hashes.rounded) or recognise_table(canonical, hashes.rounded)
+    known_as = recognise(canonical, hashes.rounded) or recognise_table(canonical, hashes.rounded)
+    return DataFacts.of(hashes, labels, classes), known_as
+
+# %% ../../nbs/4_library/fitting/tuning.ipynb #f1a90179
+def judge_duplicates(facts: DataFacts, canonical: Examples, labels: Tensor) -> tuple[Assumption, ...]:
+    """What the record says of the duplicates, if there are enough of them to matter."""
+    if (doubt := doubt_of_duplicates(facts)) is None:
+        return ()
+    if not duplicates_are_natural(canonical, labels):
+        return (suspect(doubt),)
+    warn(f"{doubt.because}, which chance can account for. {doubt.advice}")
+    statement = f"No row was copied, although {doubt.because}. Keep duplicates that arose naturally."
+    return (Assumption("duplicates", statement),)
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #36470a1c
 def _family_name(features: object) -> str:
@@ -52,5 +63,5 @@ def charge_for_tuning(
         return None, ()
     if settings.charge_tuning:
         return charge, ()
-    waiver = f"It is taken on trust that K needs no further factor for {charge.reason}, as charge_tuning=False says."
+    waiver = f"The bound need not allow for {charge.reason}, as charge_tuning=False says."
     return None, (Assumption("tuning", waiver),)

@@ -12,67 +12,62 @@ from dataclasses import replace
 from ..base.doubts import Assumption, Doubt, with_new_topics
 from ..base.names import name_of
 from ..certification.arguments import argument_of
+from ..data.dependence import ABOUT_GROUPS, ABOUT_ROW_NUMBERS
 from ..data.preprocessing import Preprocessor
 from ..network.provenance import Provenance, Recipe
 from ..saved.facts import doubt_of_duplicates
 from ..saved.record import Record
-from ..tables.identifiers import ABOUT_GROUPS, ABOUT_ROW_NUMBERS
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #c1c32dc1
-def _on_trust(topic: str, claim: str) -> Assumption:
-    return Assumption(topic, f"It is taken on trust that {claim}.")
-
-
 def _about_the_model(record: Record) -> Iterator[Assumption]:
     if (plan := record.architecture.module) is None:
         return
     if record.recipe.pretrained:
         yield Assumption(
             "prior",
-            "The module's own weights were kept. That they never saw the certified rows is the user's statement "
-            "(pretrained=True), and was not checked.",
+            "The module's own weights, which were kept, never saw the certified rows, as pretrained=True states.",
         )
     if plan.name == "custom":
         listed = ", ".join(plan.kept[:4]) + (" and others" if len(plan.kept) > 4 else "")
         constants = f"its constants (among them {listed})" if listed else "any constants in it"
-        chosen = f"its architecture and {constants} were not chosen on the certified rows, unless K counts that"
-        yield _on_trust("model", f"the module treats each row alone, and that {chosen}")
+        chosen = f"its architecture and {constants} were not chosen by looking at the certified rows"
+        yield Assumption("model", f"The module treats each row alone, and {chosen}.")
     if record.facts.settings.get("augment") == "custom":
-        yield _on_trust("prior", "the custom augmentation draws on no certified row")
+        yield Assumption("prior", "The custom augmentation draws on no certified row.")
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #aa69e548
 def _about_the_options(record: Record) -> Iterator[Assumption]:
     recipe, features = record.recipe, name_of("features", record.preprocessor.features)
     if recipe.name == "custom":
-        yield _on_trust("prior", "the custom prior never saw the certified rows")
+        yield Assumption("prior", "The custom starting weights (prior) owe nothing to the certified rows.")
     if recipe.name == "learnt" and recipe.fraction is None:
-        yield _on_trust("prior", "the prior saw no certified row, nor an altered copy of one")
+        yield Assumption("prior", "The first stage of training saw no certified row, nor an altered copy of one.")
     if features == "custom":
-        yield _on_trust("features", "the custom feature map never learnt from the certified rows")
+        yield Assumption("features", "The custom feature map never learnt from the certified rows.")
     if features == "paper":
         yield Assumption(
             "features",
-            "The paper's pixel constants are statistics of MNIST, so on MNIST this prior is not strictly data-free.",
+            "The paper's pixel constants owe nothing to these rows. On MNIST that is not strictly so.",
         )
     if record.architecture.activation == "custom":
-        yield _on_trust("activation", "the custom activation was not fitted to the certified rows")
+        yield Assumption("activation", "The custom activation was not fitted to the certified rows.")
     if recipe.fraction is not None and isinstance(record.facts.settings.get("class_weight"), dict):
-        statement = "It is taken on trust that the prior's class weights were not worked out from these labels."
-        yield Assumption("prior", statement + ' class_weight="balanced" uses the prior\'s rows alone.')
+        statement = 'The class weights were not worked out from these labels. class_weight="balanced" does that safely.'
+        yield Assumption("prior", statement)
     if record.certificate.custom_inequality:
-        yield _on_trust("inequality", "the custom inequality is valid, and gave what is stated")
+        yield Assumption("inequality", "The custom inequality is valid, and gave what is stated.")
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #b631e017
 def _about_the_pictures(steps: Preprocessor) -> Iterator[Assumption]:
     if (framing := steps.framing) is None:
         return
     if framing.backbone is not None:
-        yield _on_trust("features", f"the backbone {framing.backbone.name} never saw the certified pictures")
+        yield Assumption("features", f"The backbone {framing.backbone.name} never saw the certified pictures.")
     if framing.inferred:
         yield Assumption(
             "pictures",
-            "It takes the sizes and colour modes of these pictures for a fact about their source; picture_size and "
-            "colour fix both beforehand.",
+            "The sizes and colour modes of these pictures are a fact about their source (picture_size and colour fix "
+            "both beforehand).",
         )
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #64f5bb17
@@ -83,7 +78,7 @@ def about_the_split(recipe: Recipe) -> Iterator[Doubt]:
             "row order",
             "the rows were split by their positions alone, as in earlier releases",
             "It is void if they were sorted or grouped, by label or anything else, as pictures in a folder are. "
-            "Fit the run again.",
+            "Fit the run again, in a program that does not call split_rows.",
         )
 
 
@@ -111,8 +106,8 @@ _EARLIER = "in an earlier run of this network, "
 def doubts_for(found: Iterable[Assumption], provenance: Provenance) -> tuple[Doubt, ...]:
     """The doubts of a new run: those among what was `found` in its data, and those that its network brings."""
     own = with_new_topics([each for each in found if isinstance(each, Doubt)], about_the_split(provenance.recipe))
-    kept = getattr(provenance, "doubts", ())
-    return with_new_topics(own, [replace(d, because=_EARLIER + d.because.removeprefix(_EARLIER)) for d in kept])
+    kept = [replace(doubt, because=_EARLIER + doubt.because.removeprefix(_EARLIER)) for doubt in provenance.doubts]
+    return with_new_topics(own, kept)
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #ecd377de
 def unchecked_assumptions(record: Record) -> Iterator[Assumption]:
@@ -125,7 +120,15 @@ def unchecked_assumptions(record: Record) -> Iterator[Assumption]:
 # %% ../../nbs/4_library/report/assumptions.ipynb #8d6b823f
 def assumptions(record: Record) -> Iterator[str]:
     """All that the certificate rests on, in sentences."""
-    yield from (item.statement for item in unchecked_assumptions(record))
-    inferred = ", and that the labels seen are all the labels there are" if record.facts.classes_inferred else ""
-    yield f"It assumes that the examples are independent{inferred}."
-    yield from argument_of(record.certificate).wording(record.certificate).assumptions
+    wording = argument_of(record.certificate).wording(record.certificate)
+    yield "The rows are independent: none is a copy of another, and no two come from one patient or the like."
+    beyond = ", beyond the tries allowed for" if record.certificate.prior_candidates > 1 else ""
+    yield (
+        f"This run was not picked from several on these rows{beyond}. "
+        f"To keep the best of R runs, fix R first, and in each {wording.to_keep_best}."
+    )
+    yield "No scaling, choice of columns or other step was fitted to these rows before the run."
+    if record.facts.classes_inferred:
+        yield "The labels seen are all the labels there are."
+    yield from dict.fromkeys(item.statement for item in unchecked_assumptions(record))
+    yield from wording.assumptions

@@ -21,8 +21,9 @@ import jinja2
 from ..base.files import check_writable, write_file
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
+from .advice import caveats, more_rows_may_help
 from .assumptions import assumptions, doubts_of
-from .summary import caveats, positive_class, printable, summary_lines
+from .summary import named_positive, positive_class, printable, short_label, summary_lines
 from ..saved.record import Record
 from ..training.trainer import Epoch
 
@@ -67,7 +68,7 @@ class _ClassLine:
 
 
 def _class_lines(record: Record) -> list[_ClassLine]:
-    labels, tally, m = [printable(label) for label in record.classes], record.facts.tally, record.certificate.m
+    labels, tally, m = [short_label(label) for label in record.classes], record.facts.tally, record.certificate.m
     if tally is None:
         return []
     ceilings = dict(enumerate(each.bound for each in record.certificate.class_statements))
@@ -125,6 +126,7 @@ def _class_values(record: Record) -> dict[str, object]:
         "classes": len(record.classes),
         "lines": lines,
         "positive": positive_class(record),
+        "named": named_positive(record) is not None,
         "worst": worst_first[:_FEW_CLASSES] if len(lines) > _FEW_CLASSES else [],
         "per_class": any(line.ceiling is not None for line in lines),
         "class_scale": max((line.ceiling or line.rate or 0 for line in lines), default=0) or 1,
@@ -181,7 +183,7 @@ def render_report(
 ) -> str:
     """One self-contained HTML page. `folder`, `data` and `flags` go into the command that verifies the run."""
     claim, facts, argument = record.certificate, record.facts, argument_of(record.certificate)
-    factors = () if claim.custom_inequality else (2, 4, 10)
+    factors = (2, 4, 10) if more_rows_may_help(record) and not claim.custom_inequality else ()
     return _template().render(
         **_class_values(record),
         **_command_values(folder, data, flags),

@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from ..bounds.gap import GapPart
 from ..bounds.statements import BaseCertificate, Statement, round_up
 from ..certification.arguments import argument_of
+from .assumptions import doubts_of
 from .charts import BLUE, ORANGE, draw_lines, epoch_series, prior_series
 from .summary import printable
 from ..saved.record import Record
@@ -126,5 +127,6 @@ def plot_run(record: Record, history: Sequence[Epoch] = ()) -> Figure:
     for ax in figure.axes:
         ax.spines[["top", "right"]].set_visible(False)
     headline = argument_of(claim).wording(claim).headline
-    figure.suptitle(f"Error ≤ {round_up(claim.bound)} with confidence {claim.confidence}, {headline}")
+    warning = "This certificate may be void. If it is not:\n" if doubts_of(record) else ""
+    figure.suptitle(f"{warning}Error ≤ {round_up(claim.bound)} with confidence {claim.confidence}, {headline}")
     return figure

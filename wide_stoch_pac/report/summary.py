@@ -6,7 +6,8 @@
 __all__ = ['Line', 'positive_class', 'summarise']
 
 # %% ../../nbs/4_library/report/summary.ipynb #95144ca7
-import textwrap
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
@@ -15,14 +16,32 @@ from ..bounds.charges import spell_count
 from ..bounds.statements import round_up
 from ..certification.arguments import argument_of
 from ..data.preprocessing import Preprocessor
+from .advice import caveats, without_tuning
 from .assumptions import assumptions, doubts_of
 from ..saved.contents import RunContents
 from ..saved.record import Record
 
 # %% ../../nbs/4_library/report/summary.ipynb #bc1b487b
+_HARMLESS = re.compile(r"[\u00ad\u061c\u200c-\u200f\u2060\U000e0020-\U000e007f]")  # they only shape text
+_LONGEST_LABEL = 80
+
+
 def printable(label: object) -> str:
     """A label or a name, with any character that a terminal would act on spelt out."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(label))
+    return "".join(
+        each if each.isprintable() or unicodedata.category(each) == "Zs" or _HARMLESS.match(each) else repr(each)[1:-1]
+        for each in str(label)
+    )
+
+
+def short_label(label: object) -> str:
+    """The same, cut short if it is very long."""
+    text = str(label)
+    return printable(text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…")
+
+
+def _quoted(label: object) -> str:
+    return f"'{short_label(label)}'" if isinstance(label, str) else str(label)
 
 # %% ../../nbs/4_library/report/summary.ipynb #09d8a433
 def reasons(doubts: Sequence[Doubt]) -> str:
@@ -35,8 +54,7 @@ def guarantee(record: Record) -> str:
     """What the certificate promises, after any reason to suspect that it is void."""
     if not (doubts := doubts_of(record)):
         return record.certificate.sentence()
-    warning = f"This certificate may be void, {reasons(doubts)}. If it is not void:"
-    return f"{textwrap.fill(warning, 100)}\n{record.certificate.sentence()}"
+    return f"This certificate may be void, {reasons(doubts)}.\nIf it is not void:\n{record.certificate.sentence()}"
 
 
 def in_brief(record: Record) -> str:
@@ -47,35 +65,42 @@ def in_brief(record: Record) -> str:
     return f"{warning}error ≤ {round_up(found.bound)} with confidence {found.confidence}{proviso}"
 
 # %% ../../nbs/4_library/report/summary.ipynb #94ea6121
-Line = tuple[str, str, str]  # a name, a value and a remark
-_MOST_CLASSES = 20
 _POSITIVE = ("1", "1.0", "true", "t", "yes", "y", "positive", "pos", "+")
+_NEGATIVE = ("0", "0.0", "-1", "-1.0", "false", "f", "no", "n", "negative", "neg", "-")
+
+
+def named_positive(record: Record) -> int | None:
+    """The index of the class that the labels call positive, if there are two and they call the other negative."""
+    names = [str(label).lower() for label in record.classes]
+    found = (i for i in (0, 1) if len(names) == 2 and names[i] in _POSITIVE and names[1 - i] in _NEGATIVE)
+    return next(found, None)
+
+# %% ../../nbs/4_library/report/summary.ipynb #338127ef
+Line = tuple[str, str, str]  # a name, a value and a remark
 
 
 def positive_class(record: Record) -> int:
-    """The index of the positive one of two classes."""
-    named = [str(label).lower() in _POSITIVE for label in record.classes]
-    numbered_from_one = {str(label) for label in record.classes} == {"1", "2"}
-    if sum(named) == 1 and not numbered_from_one:
-        return named.index(True)
+    """The index of the one of two classes to mention first: the positive one if that is known, or else the rarer."""
     rows = (1, 0) if record.facts.tally is None else record.facts.tally.predictions
-    return 0 if rows[0] < rows[1] else 1
+    return int(rows[0] >= rows[1]) if (named := named_positive(record)) is None else named
 
 # %% ../../nbs/4_library/report/summary.ipynb #15a5c171
+_MOST_CLASSES = 20
+
+
 def _class_lines(record: Record) -> Iterator[Line]:
     tally, statements = record.facts.tally, record.certificate.class_statements
     if tally is not None:
         worst, rate = max(tally.class_rates.items(), key=lambda item: item[1])
-        yield "worst class", f"{rate:.4f}", f"the error measured within {record.classes[worst]!r}, which is not a bound"
-    if len(statements) == 2:
-        positive = positive_class(record)
+        yield "worst class", f"{rate:.4f}", f"measured within {_quoted(record.classes[worst])}; not a guarantee"
+    if statements and (positive := named_positive(record)) is not None:
         for name, each in (("sensitivity", statements[positive]), ("specificity", statements[1 - positive])):
             floor = 1 - Decimal(round_up(each.bound))
-            yield name, f"≥ {floor}", f"the share of {each.among!r} that is labelled rightly"
+            yield name, f"≥ {floor}", f"the share of {_quoted(each.among)} that is labelled rightly"
     else:
         ranked = sorted(statements, key=lambda each: -each.bound)
         for each in ranked[:_MOST_CLASSES]:
-            yield f"class {each.name}", f"≤ {round_up(each.bound)}", f"within {each.among!r}"
+            yield f"class {each.name}", f"≤ {round_up(each.bound)}", f"within {_quoted(each.among)}"
         if rest := ranked[_MOST_CLASSES:]:
             yield "class error", f"≤ {round_up(rest[0].bound)}", f"within each of the {len(rest):,} other classes"
     if (balanced := record.certificate.balanced_bound) is not None:
@@ -93,8 +118,26 @@ def _picture_lines(steps: Preprocessor) -> Iterator[Line]:
         yield "backbone", "frozen", f"timm's {backbone.name}, not trained here; its checksum is {backbone.digest[:12]}"
 
 
+def _comparisons(record: Record) -> Iterator[Line]:
+    yield from _class_lines(record)
+    if record.facts.test_error is not None:
+        yield "test error", f"{record.facts.test_error:.4f}", "an estimate; the certificate does not use it"
+    yield "commonest class", f"{record.facts.data.majority_error:.4f}", "the error of always guessing it"
+
+# %% ../../nbs/4_library/report/summary.ipynb #6ce30784
+def _plain_lines(record: Record) -> Iterator[Line]:
+    found, rows = record.certificate, record.facts.data.rows
+    share = f"all {rows:,} rows" if found.m == rows else f"the {found.m:,} certified rows, of {rows:,} in all"
+    yield "measured error", f"{found.overall.measured:.4f}", f"on {share}"
+    yield from _comparisons(record)
+    if found.prior_candidates > 1:
+        why = "; ".join(charge.reason for charge in record.charges)
+        yield "tries", spell_count(found.prior_candidates), f"which the bound allows for: {why}"
+    yield from _picture_lines(record.preprocessor)
+
+
 def summary_lines(record: Record) -> Iterator[Line]:
-    """The figures behind the guarantee."""
+    """All the figures behind the guarantee."""
     found, facts = record.certificate, record.facts
     prior = f"prior: {record.recipe.name}, features: {facts.settings['features']}"
     if record.architecture.module is not None:
@@ -103,54 +146,36 @@ def summary_lines(record: Record) -> Iterator[Line]:
     yield from _picture_lines(record.preprocessor)
     for charge in record.charges:
         yield "factor of K", spell_count(charge.factor), charge.reason
-    yield from _class_lines(record)
-    if facts.test_error is not None:
-        yield "test error", f"{facts.test_error:.4f}", "an estimate; the certificate does not use it"
+    if (uncharged := without_tuning(record)) is not None:
+        yield "without tuning", round_up(uncharged.bound), "without our own factors of K; not a certificate"
     if facts.held_out is not None:
         meaning = "for the prior alone, tested on the certified rows, with the same confidence"
         yield "held-out bound", round_up(facts.held_out.bound), meaning
-    yield "commonest class", f"{facts.data.majority_error:.4f}", "the error of always guessing it"
-
-# %% ../../nbs/4_library/report/summary.ipynb #8310ab26
-def _advice(record: Record) -> Iterator[str]:
-    found, data = record.certificate, record.facts.data
-    if data.majority_error < (1 - 1 / len(record.classes)) / 2 and not found.class_statements:
-        yield 'one class is so common that bounds for each class say more (per_class=True, class_weight="balanced")'
-    yield from argument_of(found).wording(found).advice
-    if (framing := record.preprocessor.framing) is not None and framing.backbone is None:
-        yield 'a pretrained model knows far more about photographs (backbone="resnet18.a1_in1k")'
-    if record.recipe.name != "learnt":
-        yield 'a prior learnt on part of the rows often gives a tighter bound (prior="learnt")'
-    if (found.overall.measured or 0) < data.majority_error:
-        yield "more rows would narrow the gap between the measured error and the bound"
-    else:
-        yield "the network itself does no better than that guess, so it needs inputs that say more about the label"
-
-# %% ../../nbs/4_library/report/summary.ipynb #5b02736d
-def caveats(record: Record) -> Iterator[str]:
-    """What a reader should weigh the certificate against."""
-    found, facts, balanced = record.certificate, record.facts, record.certificate.balanced_bound
-    if found.bound >= facts.data.majority_error and balanced is not None and balanced < 1 - 1 / len(record.classes):
-        yield "The overall bound is no better than always guessing the commonest class, but the classes' bounds are."
-    elif found.bound >= facts.data.majority_error:
-        yield "The certificate is vacuous: it promises no less error than always guessing the commonest class."
-        yield f"What may help: {'; '.join(_advice(record))}. Count every try on these rows in K (prior_candidates)."
-    if facts.held_out is not None and facts.held_out.bound < found.bound:
-        yield "The held-out bound beats the certificate. Quoting the smaller of the two adds their chances of failure."
-    if grid := facts.settings.get("search"):
-        yield f"The search chose {', '.join(f'{name} = {facts.settings[name]}' for name in grid)}."
+    yield from _comparisons(record)
 
 # %% ../../nbs/4_library/report/summary.ipynb #817d6921
 _TERMS = (
     "The prior is the network before it meets the certified rows, and the posterior is the network after.",
+    "The KL or the log ratio says how far the two lie apart, in natural logarithms (nats).",
     "K is the number of tries that the bound allows for, and δ (plus any δ′) is the chance that it is wrong.",
 )
 
 
+def _sentences(text: str, indent: str = "") -> str:
+    return re.sub(r"(?<=[\w)]\.) (?=[A-Z])", "\n" + indent, printable(text))
+
+
 def summarise(run: RunContents, *, technical: bool = False) -> str:
-    """The text that `wide-stoch-pac train` prints."""
+    """The text that `wide-stoch-pac train` prints. `technical` gives all the terms of the bound."""
     record = run.record
-    table = [f"  {name:<16}{value:>9}   {remark}" for name, value, remark in summary_lines(record)]
-    advice = dict.fromkeys(doubt.advice for doubt in doubts_of(record))
-    lines = [*advice, "", *table, "", *_TERMS, "", *caveats(record), *assumptions(record)]
-    return "\n".join([guarantee(record), *map(printable, lines)])
+    lines = summary_lines(record) if technical else _plain_lines(record)
+    assumed = [f"- {_sentences(each, '  ')}" for each in assumptions(record)]
+    paragraphs = [
+        [guarantee(record)],
+        [_sentences(advice) for advice in dict.fromkeys(doubt.advice for doubt in doubts_of(record))],
+        [printable(f"  {name:<16}{value:>9}   {remark}") for name, value, remark in lines],
+        _TERMS if technical else (),
+        [_sentences(caveat) for caveat in caveats(record)],
+        ["The guarantee assumes, but could not check:", *assumed],
+    ]
+    return "\n\n".join("\n".join(paragraph) for paragraph in paragraphs if paragraph)

@@ -19,6 +19,7 @@ from ..bounds.statements import BaseCertificate
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..certification.splitting import hash_for_split
+from ..data.dependence import columns_of, doubts_about, duplicates_are_natural
 from ..data.hashing import RowHashes
 from ..data.inputs import Examples, encode_labels, take
 from ..data.known_sets import recognise, recognise_table
@@ -29,7 +30,7 @@ from ..saved.facts import DataFacts, doubt_of_duplicates
 
 # %% ../../nbs/4_library/runs/data_checks.ipynb #c456a7ae
 def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterator[Check]:
-    k, short = run.certificate.prior_candidates, "K is too small to allow for the tries that went into tuning"
+    k, short = run.certificate.prior_candidates, "the bound does not allow for the tries that went into tuning"
     known_as = recognise(canonical, identity.rounded)
     if known_as and k < TUNED_CANDIDATES:
         yield Check("tuning", None, f"{short} the library on {known_as}")
@@ -40,7 +41,7 @@ def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterato
 
 # %% ../../nbs/4_library/runs/data_checks.ipynb #39c8a9b0
 def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
-    """Is this the data that the run was made from, and does it raise a doubt that the run could not record?"""
+    """Is this the data that the run was made from, and what doubts does it raise?"""
     stated = run.facts.data
     try:
         if len(x) != stated.rows:
@@ -55,8 +56,9 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
     except ValueError as error:
         yield Check("data", False, f"this is other data: {error}")
         return
-    if not stated.repetition and (doubt := doubt_of_duplicates(found)):
+    if (doubt := doubt_of_duplicates(found)) and not duplicates_are_natural(canonical, labels):
         yield doubt
+    yield from doubts_about(columns_of(canonical, run.preprocessor.schema), labels)
     digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"
     yield Check("data", True, f"the fingerprint of all {len(x):,} rows matches{digits}")
     transformed = any(item.topic == "preprocessor" for item in run.facts.trusted)  # the hash was of the raw rows

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.doubts import Doubt
+from ..base.doubts import Doubt, with_new_topics
 from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import spell_count
 from ..bounds.statements import BaseCertificate, round_up
@@ -58,7 +58,7 @@ class Verification:
 # %% ../../nbs/4_library/runs/verification.ipynb #a12e0d31
 _PROVISOS = {
     ("prior", "features", "activation", "preprocessor"): (
-        "It holds only if the prior and the features never saw the certified rows, which was not checked."
+        "It holds only if the starting weights and the features never saw the certified rows, which was not checked."
     ),
 }
 
@@ -71,7 +71,7 @@ def _conclusion(result: Verification) -> Iterator[str]:
     if result.doubts:
         yield f"This certificate may be void, {reasons(result.doubts)}."
     if (own := result.certificate) is None:
-        yield "The run is consistent, but its measured loss was not checked. That needs the data."
+        yield "The run is consistent, but its measured error was not checked. That needs the data."
     else:
         source, bound = argument_of(own).wording(own).recheck_source, round_up(own.bound)
         verdict = "Its figures are right." if result.doubts else "Verified."
@@ -91,8 +91,8 @@ def _check_functions(run: Run) -> Iterator[Check]:
 
 def _beyond_checking(run: Run) -> Iterator[Check]:
     found = run.certificate
-    allowed = f"the bound allows for K = {spell_count(found.prior_candidates)} of them"
-    yield Check("K", None, f"how many priors (starting points for training) were tried is taken on trust; {allowed}")
+    allowed = f"the bound allows for {spell_count(found.prior_candidates)}"
+    yield Check("K", None, f"the files cannot show how many settings were tried on these rows; {allowed}")
     yield Check("draws", None, argument_of(found).wording(found).draws_on_trust)
     for item in unchecked_assumptions(run.record):
         yield Check(item.topic, None, item.statement)
@@ -121,6 +121,8 @@ def verify(
     checks, doubts, own = check_files(run, stated), doubts_of(run.record), None
     if x is None:
         checks.append(Check("data", None, "none was given, so its fingerprint was not compared"))
+    elif checks[0].passed is False:  # the checksum
+        checks.append(Check("data", None, "a damaged record cannot be compared with it"))
     else:
         x, y = run.preprocessor.examples(x, y)
         if y is None:
@@ -130,7 +132,7 @@ def verify(
         run.net.to(target)
         found = [*check_data(run, x, y), *_check_functions(run)]
         checks += [each for each in found if isinstance(each, Check)]
-        doubts += tuple(each for each in found if isinstance(each, Doubt))
+        doubts = with_new_topics(doubts, [each for each in found if isinstance(each, Doubt)])
         if Verification(tuple(checks)):
             more, own = measure_again(run, x, y, draws, progress)
             checks += more

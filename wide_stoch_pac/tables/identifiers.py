@@ -81,14 +81,8 @@ def identifier_kind(name: str, values: NDArray[Any], first: bool) -> str | None:
     return "identifier" if (nameless or _ID.fullmatch(name)) and different > max(4, len(values) / 2) else None
 
 # %% ../../nbs/4_library/tables/identifiers.ipynb #cd1834c1
-ABOUT_GROUPS = (
-    "Rows that come in groups, such as the visits of one patient, are not independent. If these do, keep one row of "
-    "each group, chosen at random. Deleting the column would only hide the groups."
-)
-
-
 def may_name_groups(name: str) -> bool:
-    return bool(_ID.fullmatch(name) or re.fullmatch(_OWNERS, name.lower()))
+    return bool(_ID.fullmatch(name) or re.fullmatch(f"{_OWNERS}|donor|animal|litter|household|person", name.lower()))
 
 
 def count_groups(values: Numbers, identifies: bool) -> int | None:
@@ -127,12 +121,6 @@ def _has_trend(numbers: Numbers, labels: Labels, classes: int) -> bool:
     return bool(abs(ranks @ places) > 0.8 * np.linalg.norm(ranks) * np.linalg.norm(places))
 
 # %% ../../nbs/4_library/tables/identifiers.ipynb #43adfeaa
-ABOUT_ROW_NUMBERS = (
-    "If it only says where a row stands in the file, remove it. If it names a batch whose rows belong together, keep "
-    "one row of each batch."
-)
-
-
 def may_leak(numbers: Numbers, labels: Labels, name: str = "", *, dates: bool = False, text: bool = False) -> bool:
     """Could this column only say where a row stands, and does it give the labels away? `text` comes as whole codes."""
     filled = np.isfinite(numbers)
