@@ -1095,6 +1095,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'wide_stoch_pac/data/independence.py'),
                                                   'wide_stoch_pac.data.independence._restoring_buffers': ( '4_library/data/independence.html#_restoring_buffers',
                                                                                                            'wide_stoch_pac/data/independence.py'),
+                                                  'wide_stoch_pac.data.independence._within': ( '4_library/data/independence.html#_within',
+                                                                                                'wide_stoch_pac/data/independence.py'),
                                                   'wide_stoch_pac.data.independence.check_independent': ( '4_library/data/independence.html#check_independent',
                                                                                                           'wide_stoch_pac/data/independence.py'),
                                                   'wide_stoch_pac.data.independence.check_row_by_row': ( '4_library/data/independence.html#check_row_by_row',

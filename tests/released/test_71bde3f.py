@@ -17,6 +17,7 @@ RUNS = sorted(folder.name for folder in (HERE / "71bde3f").iterdir())
 
 @pytest.fixture(scope="module")
 def pickled():
+    pytest.importorskip("pandas", "3", "the file holds a DataFrame that pandas 3 pickled")
     return pickle.loads((HERE / "71bde3f.pickle").read_bytes())
 
 

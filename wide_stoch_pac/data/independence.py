@@ -96,6 +96,12 @@ def check_independent(fn: Callable[[Tensor], Any], x: Tensor, *, device: torch.d
 Rows = NDArray[np.int64]
 
 
+def _within(found: NDArray[Any], expected: NDArray[Any], tolerance: NDArray[Any]) -> bool:
+    """Is each column close, with its gaps in the same places? NumPy 1's `isclose` cannot take these tolerances."""
+    with np.errstate(invalid="ignore"):
+        return bool(((abs(found - expected) <= tolerance) | np.isclose(found, expected, 0, 0, equal_nan=True)).all())
+
+
 def check_row_by_row(transform: Callable[[Rows], "DataFrame"], together: "DataFrame", alone: Rows) -> None:
     """Raise a ValueError unless `transform` gives rows, by their numbers, what they got when transformed `together`."""
     from wide_stoch_pac.tables.encoding import canonical_cells  # only tables need pandas
@@ -108,7 +114,7 @@ def check_row_by_row(transform: Callable[[Rows], "DataFrame"], together: "DataFr
     for rows in [*alone[:, None], *np.array_split(shuffled, min(8, len(shuffled)))]:
         found, words = canonical_cells(transform(rows))
         alike = found.shape == numbers[rows].shape and words == [text[row] for row in rows]
-        if not (alike and np.isclose(found, numbers[rows], 0, tolerance, equal_nan=True).all()):
+        if not (alike and _within(found, numbers[rows], tolerance)):
             raise ValueError(
                 "the preprocessor transforms a row differently alone and among others, which would void the "
                 "certificate; it must learn its statistics in fit, and use no randomness in transform"
