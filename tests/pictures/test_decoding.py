@@ -183,6 +183,15 @@ def test_a_cut_file_is_named(tmp_path, name, forgiving, monkeypatch):
     assert ImageFile.LOAD_TRUNCATED_IMAGES is forgiving
 
 
+def test_a_jpeg_may_be_padded_with_zeros_but_not_in_place_of_its_end(tmp_path):
+    content = saved(np.tile(RGB, (4, 4, 1)), file := tmp_path / "a.jpg").read_bytes()
+    file.write_bytes(content + bytes(5000))
+    assert read_header(file) == Header(40, 56, True)
+    file.write_bytes(content[:-200] + bytes(5000))
+    with pytest.raises(ValueError, match="truncated"):
+        read_header(file)
+
+
 @pytest.mark.parametrize("mode", ["L", "P"])
 def test_no_flipped_bit_in_a_png_passes(tmp_path, mode):
     content = saved(Image.fromarray(GREY).convert(mode), file := tmp_path / "a.png").read_bytes()

@@ -195,6 +195,10 @@ def trace(
                 _capture(module, examples, any_batch), opset_version=OPSET, optimize=False, verbose=False
             )
             assert program is not None
+            from onnxscript import optimizer  # which is slow to import
+
+            optimizer.fold_constants(program.model)
+            optimizer.remove_unused_nodes(program.model)
             graph: onnx.GraphProto = program.model_proto.graph
     except Exception as error:
         cause = first_line(error.__cause__ or error)

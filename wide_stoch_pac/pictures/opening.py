@@ -6,6 +6,7 @@
 __all__ = ['Source', 'Pixels', 'MOST_PIXELS', 'to_bytes', 'Header', 'read_header']
 
 # %% ../../nbs/4_library/pictures/opening.ipynb #2b39d9fd
+import mmap
 import threading
 import warnings
 from collections.abc import Iterator
@@ -162,6 +163,14 @@ def _upright_size(picture: Image.Image) -> tuple[int, int]:
     return picture.size[::-1] if tags is None else (tags[257], tags[256])
 
 
+def _check_whole(picture: Any) -> None:
+    if picture.format in ("JPEG", "MPO"):
+        with mmap.mmap(picture.fp.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.rfind(b"\xff\xd9", picture.fp.tell()) < 0:
+                raise ValueError("it is truncated (the mark that ends a JPEG is missing)")
+    picture.verify()
+
+
 def read_header(source: Source) -> Header:
     """A picture's header, or a ValueError that says what is wrong with it."""
     if isinstance(source, np.ndarray):
@@ -172,7 +181,7 @@ def read_header(source: Source) -> Header:
         # MPO is a JPEG with previews
         animated = is_file and picture.format != "MPO" and getattr(picture, "is_animated", False)
         if is_file:
-            picture.verify()
+            _check_whole(picture)
         if not is_file or picture.mode not in ("P", "PA"):
             return Header(height, width, has_colour(picture), animated)
     with opened(source) as picture:  # looking up a palette decodes the picture, for which it must be opened again
