@@ -2879,6 +2879,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'wide_stoch_pac/pictures/opening.py'),
                                                  'wide_stoch_pac.pictures.opening._check_size': ( '4_library/pictures/opening.html#_check_size',
                                                                                                   'wide_stoch_pac/pictures/opening.py'),
+                                                 'wide_stoch_pac.pictures.opening._check_whole': ( '4_library/pictures/opening.html#_check_whole',
+                                                                                                   'wide_stoch_pac/pictures/opening.py'),
                                                  'wide_stoch_pac.pictures.opening._upright_size': ( '4_library/pictures/opening.html#_upright_size',
                                                                                                     'wide_stoch_pac/pictures/opening.py'),
                                                  'wide_stoch_pac.pictures.opening.has_colour': ( '4_library/pictures/opening.html#has_colour',

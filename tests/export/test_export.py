@@ -305,7 +305,7 @@ def test_a_module_is_checked_on_real_rows_that_no_copy_of_the_run_holds(tmp_path
 @pytest.mark.parametrize(
     "features",
     [
-        lambda x: x[:, :, None].squeeze().softmax(-1).view(-1, 5),
+        lambda x: torch.atleast_2d(x[:, :, None].squeeze()).softmax(1),
         lambda x: torch.cat([2 * part for part in x.split(4000)]),
     ],
     ids=["squeezes a batch of one", "splits a large batch"],

@@ -186,7 +186,7 @@ def test_a_cut_file_is_named(tmp_path, name, forgiving, monkeypatch):
 def test_a_jpeg_may_be_padded_with_zeros_but_not_in_place_of_its_end(tmp_path):
     content = saved(np.tile(RGB, (4, 4, 1)), file := tmp_path / "a.jpg").read_bytes()
     file.write_bytes(content + bytes(5000))
-    assert read_header(file) == Header(40, 56, True)
+    assert read_header(file) == (40, 56, True, False)
     file.write_bytes(content[:-200] + bytes(5000))
     with pytest.raises(ValueError, match="truncated"):
         read_header(file)
