@@ -149,6 +149,28 @@ def test_suspect_labels_are_pointed_out(cli, labels, message):
     assert message in cli("train", "t.csv", "--prior", "normal", "--width", 2, "--epochs", 0, "--draws", 1)[2]
 
 
+def test_a_measurement_is_refused_as_the_label_unless_it_is_declared_to_be_classes(cli):
+    rng = np.random.default_rng(0)
+    pd.DataFrame({"u": rng.random(60), "grams": rng.integers(900, 1000, 60)}).to_csv("t.csv", index=False)
+    status, _, err = cli("train", "t.csv", *QUICK)
+    assert status == 2 and "look like a measurement" in err and "epoch" not in err
+    assert cli("train", "t.csv", "--text", "grams", *QUICK)[0] == 0
+
+
+def test_a_skipped_line_is_remembered_and_a_label_is_shown_as_it_looks(cli):
+    rng, word = np.random.default_rng(0), "\u0645\u06cc\u200c\u0634\u0648\u062f"
+    rows = [f"{rng.choice([word, 'no'])},{rng.random():.3f},{rng.integers(3)}" for _ in range(40)]
+    Path("t.csv").write_text("\n".join(["T,V1,V2", "label,u,v", *rows]), encoding="utf-8")
+    assert "--skip-line 1 if it holds the names" in cli("train", "t.csv")[2]
+    status, out, err = cli(
+        "train", "t.csv", "--skip-line", 1, "--prior", "normal", "--out", "run", *QUICK[:2], *QUICK[4:]
+    )
+    assert status == 0 and "The label is 'label', by its name" in err and word in err and "\\u200c" not in out + err
+    assert load("run").record.format_version == 3
+    assert cli("verify", "run", "--data", "t.csv", "--draws", 300)[0] == 0
+    assert len(answers(cli, "run", "t.csv")[0]) == 40
+
+
 def test_a_message_names_a_flag_only_on_the_command_line(cli):
     Path("t.csv").write_text("a,y\n1,p\n2,q\n3O,p\n")
     assert "pass --text 'a' for" in cli("train", "t.csv")[2]

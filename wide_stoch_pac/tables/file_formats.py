@@ -32,7 +32,7 @@ def _text_size(column: Any) -> int:
 
     if not pa.types.is_dictionary(column.type):
         return 0 if pa.types.is_primitive(column.type) else int(column.nbytes)
-    if pa.types.is_primitive(column.type.value_type) or pa.types.is_decimal(column.type.value_type):
+    if column.type.value_type not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return 0
     return int(pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0)
 
