@@ -58,6 +58,8 @@ def test_the_command_fit_and_the_estimator_agree_and_remember(cli, orders):
     assert "judged from the whole table" in saved.summary() and saved.record.format_version == 3
     assert len(saved.preprocessor.encoder.rules["version"].categories) == 5
     runs[0].save("python")
+    orders.assign(remark="none").to_csv("remarks.csv", index=False)
+    assert cli("verify", "python", "--data", "remarks.csv", "--draws", 300)[0] == 0
     for name in ("run", "python"):
         assert cli("verify", name, "--data", "orders.csv", "--draws", 300)[0] == 0
 

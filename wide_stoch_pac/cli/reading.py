@@ -66,6 +66,7 @@ def _read_table(args: Namespace, run: Run | None, labelled: bool, beside: Sequen
     schema, encoder = (run.preprocessor.schema, run.preprocessor.encoder) if run else (None, None)
     if run and schema and encoder:
         asked: dict[str, Any] = {"labelled": labelled, "label": label, "beside": beside}
+        asked["trained_label"] = run.facts.label.name if run.facts.label else None
         table = read_by_schema(path, schema, encoder, run.classes, dialect, **asked)
     else:
         from wide_stoch_pac._released import table_readers

@@ -20,7 +20,8 @@ from ..base.names import Registry
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
 from ..data.form import Form
-from ..data.inputs import Examples, as_examples, encode_labels, is_frame, take
+from ..data.inputs import Examples, as_examples, is_frame, take
+from ..data.labels import check_classes, encode_labels
 from ..data.preprocessing import Preprocessor
 from ..features.maps import FeatureMap
 from .settings import Settings
@@ -49,7 +50,10 @@ class Data:
         """The examples and their labels, if they can carry a certificate."""
         if len(x) < MIN_EXAMPLES:
             raise ValueError(f"a certificate needs at least {MIN_EXAMPLES} examples, and there are {len(x)}")
-        return cls(kind, x, *encode_labels(y, len(x), classes), **origin)
+        labels, found = encode_labels(y, len(x), classes)
+        if classes is None:
+            check_classes(y, labels, found)
+        return cls(kind, x, labels, found, **origin)
 
     def take(self, rows: NDArray[np.int64]) -> "Data":
         """These rows alone."""

@@ -181,12 +181,17 @@ def read_by_schema(
     labelled: bool = False,
     label: str | None = None,
     beside: Sequence[str] = (),
+    trained_label: str | None = None,
 ) -> LaterTable:
-    """Read a file for the run that has this schema. `beside` names columns to copy; "" stands for its identifiers."""
+    """Read a file for the run that has this schema. `beside` names columns to copy; "" stands for its identifiers.
+
+    `trained_label` is the name that the labels had, for a run that was given a DataFrame.
+    """
     layout = schema.layout
     if layout is None:  # the run was given a DataFrame, and its labels apart
         unused = "label" + "_" * max(map(len, schema.names)) * ("label" in schema.names)
-        layout = Layout((*schema.names, unused), unused)
+        name = trained_label if trained_label and trained_label not in schema.names else unused
+        layout = Layout((*schema.names, name), name)
     needed = [column.name for column in schema.used]
     with errors_from_file(path):
         sheet = read_sheet(path, dialect, [name.strip() for name in needed], layout, empty_rows=not labelled)
