@@ -3082,6 +3082,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'wide_stoch_pac.runs.run': { 'wide_stoch_pac.runs.run.Run': ('4_library/runs/run.html#run', 'wide_stoch_pac/runs/run.py'),
                                          'wide_stoch_pac.runs.run.Run.__repr__': ( '4_library/runs/run.html#run.__repr__',
                                                                                    'wide_stoch_pac/runs/run.py'),
+                                         'wide_stoch_pac.runs.run.Run.__setstate__': ( '4_library/runs/run.html#run.__setstate__',
+                                                                                       'wide_stoch_pac/runs/run.py'),
                                          'wide_stoch_pac.runs.run.Run.export': ( '4_library/runs/run.html#run.export',
                                                                                  'wide_stoch_pac/runs/run.py'),
                                          'wide_stoch_pac.runs.run.Run.module': ( '4_library/runs/run.html#run.module',

@@ -40,6 +40,7 @@ def test_train_states_the_guarantee_and_saves(cli):
 
 def test_json_is_the_certificate_file_and_nothing_else(cli):
     assert cli("train", "toy", *SMALL, "--out", "a", "--json")[1] == Path("a/certificate.json").read_text()
+    assert cli("train", "toy", *SMALL, "--technical")[1].strip() == load("a").summary(technical=True)
 
 
 def test_mnist_pays_for_the_tuning_of_the_defaults(cli):

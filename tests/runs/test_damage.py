@@ -141,9 +141,9 @@ def test_an_oversized_file_is_refused_unread(folder, name, content, size, cause)
 
 def test_huge_counts_are_refused_even_under_checksums_that_fit(folder):
     record = json.loads((folder / RECORD).read_text())
-    record["tally"]["predictions"][0] += 10**12
-    record["m"] += 10**12
-    record["data"]["rows"] += 10**12
+    record["tally"]["predictions"][0] += 10**11
+    record["m"] += 10**11
+    record["data"]["rows"] += 10**11
     (folder / RECORD).write_text(json.dumps(record))
     reseal(folder)
     assert "too many beside" in str(verify(folder))

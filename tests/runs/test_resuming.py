@@ -84,6 +84,16 @@ def test_kept_features_serve_only_the_same_built_in_map_of_the_same_rows(tmp_pat
     assert torch.equal(result, (x + 1) ** power) and starts == computed
 
 
+def test_a_fit_keeps_the_features_of_a_built_in_map(tmp_path):
+    pictures = np.random.RandomState(0).rand(600, 4, 4)
+    options = SMALL | {"features": "standardise", "draws": 1}
+    with pytest.raises(KeyboardInterrupt):
+        fit(pictures, Y, progress=stop_at("posterior", 1), checkpoint=Checkpoints(tmp_path, every=0), **options)
+    assert len(list(tmp_path.glob("stage-rows*"))) == 2
+    resumed = fit(pictures, Y, checkpoint=tmp_path, resume=True, **options)
+    assert resumed.to_json() == fit(pictures, Y, **options).to_json()
+
+
 def test_a_damaged_checkpoint_is_refused(tmp_path):
     options = SMALL | {"draws": 10, "sampler": "weights", "resume": True}
     with pytest.raises(KeyboardInterrupt):

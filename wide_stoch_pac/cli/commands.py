@@ -102,7 +102,7 @@ def _plan(args: Namespace, options: dict[str, Any]) -> tuple[Labelled, Plan]:
         data = given.data
         if args.data in DATASETS and data.y is not None:
             options = {"classes": range(int(data.y.max()) + 1)} | options
-        say(f"Training on {args.data}: {len(data.x):,} examples, on the {device.type.upper()}.")
+        say(f"Training on {args.data}: {len(data.x):,} examples, on the {'CPU' if device.type == 'cpu' else 'GPU'}.")
         if given.label is not None and "predictor" not in options:
             say("--predictor fixed gives one ordinary network, which on a table is usually certified more tightly.")
         with working("checking and fingerprinting the rows"):
@@ -159,7 +159,8 @@ def train(args: Namespace, options: dict[str, Any]) -> int:
             try:
                 _keep(args, run, checkpoints)
             finally:  # if the save fails, the certificate is still shown and the checkpoint kept
-                print(json.dumps(run.to_json(), indent=2) if args.json else "\n" + run.summary())
+                summary = "\n" + run.summary(technical=args.technical)
+                print(json.dumps(run.to_json(), indent=2) if args.json else summary)
         except KeyboardInterrupt:
             if checkpoints.exists():
                 say(f"The checkpoint is in {checkpoints.folder}. Repeat the command with --resume to carry on.")

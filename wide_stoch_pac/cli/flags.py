@@ -156,6 +156,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     usual.add_argument("--resume", action="store_true", help="carry on after this command was interrupted")
     add = parser.add_argument_group("saving and printing").add_argument
     add("--overwrite", action="store_true", help="replace a run that is already at --out")
+    add("--technical", action="store_true", help="add the terms of the bound to the summary")
     add("--json", action="store_true", help="print certificate.json and nothing else")
     _add_reading(parser)
     others = parser.add_argument_group("the other options of fit, which the reference explains")
@@ -267,7 +268,10 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _print_message(kind: str, message: object) -> None:
     """One line on standard error, with any character that a terminal would act on spelt out."""
-    shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(message))
+    if not (shown := str(message)).isprintable():
+        from wide_stoch_pac.report.summary import printable  # which needs torch, unlike the refusal of an option
+
+        shown = printable(shown)
     with suppress(OSError):
         print(f"{kind}: {shown}", file=sys.stderr)
 

@@ -26,6 +26,7 @@ from ..network.modules.conversion import OtherModuleError
 from ..network.modules.wiring import copy_module
 from ..network.moments import Activation
 from ..network.restoring import restore, restore_module
+from ..report.assumptions import doubts_of
 from .run import Run
 from ..saved.checksums import check_checksums
 from ..saved.opening import WEIGHTS_FILE, damage_errors
@@ -64,6 +65,7 @@ def _network(
     hashes = record.seen.adding(tensors["split.seen"].numpy()).packed if "split.seen" in tensors else b""
     seen, canonical = replace(record.seen, packed=hashes), record.preprocessor.canonical
     net.provenance = replace(net.provenance, seen=seen, charges=record.charges, canonical=canonical)
+    net.provenance = replace(net.provenance, doubts=doubts_of(record))
     if record.activation_values:
         net.provenance = replace(net.provenance, seal=replace(net.provenance.seal, activation=record.activation_values))
     return net

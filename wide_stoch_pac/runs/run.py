@@ -9,7 +9,7 @@ __all__ = ['scores_of', 'Run']
 import copy
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -194,6 +194,11 @@ class Run(_Predictor, _Reporter):
         """
         network = _fixed_network(self, "exporting")
         return export_onnx(path, self.record, self.preprocessor, network, calibration=self.facts.calibration, x=x)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.facts.doubts is None:  # an earlier release's, whose network does not yet know of them
+            self.net.provenance = replace(self.net.provenance, doubts=self.doubts)
 
     def __repr__(self) -> str:
         return f"<Run: {in_brief(self.record)}>"

@@ -101,7 +101,7 @@ def _oldest_format(record: Record) -> int:
     if (framing := record.preprocessor.framing) is not None and framing.resizing != UNRECORDED_RESIZING:
         return 3
     steps, network = record.preprocessor, record.architecture
-    if steps.schema is not None and getattr(steps.schema.layout, "skipped", None):
+    if steps.schema is not None and steps.schema.layout is not None and steps.schema.layout.skipped:
         return 3
     named_in_1 = {name_of("features", steps.features), network.activation} <= _NAMES_OF_FORMAT_1
     fits_1 = named_in_1 and network.posterior == "diagonal" and steps.fits_format_1
