@@ -175,7 +175,11 @@ website:
               - 4_library/network/shaped/weights.ipynb
               - 4_library/network/shaped/net.ipynb
               - 4_library/network/modules/body.ipynb
+              - 4_library/network/modules/copying.ipynb
               - 4_library/network/modules/wiring.ipynb
+              - 4_library/network/modules/reinitialising.ipynb
+              - 4_library/network/modules/constants.ipynb
+              - 4_library/network/modules/memory.ipynb
               - 4_library/network/modules/net.ipynb
               - 4_library/network/modules/checks.ipynb
               - 4_library/network/modules/conversion.ipynb

@@ -227,12 +227,6 @@ def test_a_module_may_keep_notes_of_its_last_call():
     assert fit(x, y, model=module, draws=100, **QUICK).certificate.bound < 1
 
 
-def tied_head():
-    module = nn.Sequential(nn.Flatten(), nn.Linear(36, 3), nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3))
-    module[4].weight = module[2].weight
-    return module
-
-
 def pruned():
     module = mlp()
     prune.random_unstructured(module[1], "weight", 0.9)
@@ -308,13 +302,16 @@ SIGNS = (LEARNT > 0).byte()
         (Wrapped(lambda h: h.squeeze().log_softmax(1)), "fails on one row alone"),
         (Wrapped(RunningMean()), "cannot reinitialise it"),
         (Wrapped(RunningNumber()), "cannot reinitialise it"),
-        (nn.Sequential(*mlp(), nn.ReLU()), "only a softmax may follow"),
-        (nn.Sequential(nn.Flatten(), nn.Linear(36, 1)), "one for each class"),
+        (Wrapped(lambda h: h + torch.is_grad_enabled()), "one thing with gradients"),
+        (Wrapped(lambda h: h + h.requires_grad), "one thing with gradients"),
+        (Wrapped(lambda h: h + torch.is_inference_mode_enabled()), "one thing with gradients"),
+        (Wrapped(lambda h: h + (len(h) > 32)), "depends on the others"),
+        (nn.Sequential(nn.Flatten(), nn.Linear(36, 1)), "one output, but there are 3 classes"),
         (nn.Sequential(nn.Flatten(), nn.Linear(36, 4)), "4 outputs, but there are 3 classes"),
         (nn.Sequential(nn.Flatten(), nn.Linear(35, 3)), "cannot take a batch"),
-        (nn.Conv2d(1, 3, 6), "it has none"),
-        (tied_head(), "untie it"),
-        (Residual, "pass an instance"),
+        (nn.Conv2d(1, 3, 3), r"scores of shape \(rows, classes\)"),
+        (Wrapped, "cannot be built with no arguments"),
+        (dict, "or a class or function that builds one"),
     ],
 )
 def test_a_module_that_cannot_be_certified_is_refused_with_the_cause(module, message):

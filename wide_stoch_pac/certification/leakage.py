@@ -16,14 +16,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
 
+from ..base.doubts import Doubt, suspect
 from ..base.precision import full_precision
 from ..base.runtime import holding_global_generators, torch_stream
 from ..data.hashing import hash_variants, measurement_hashes, row_hashes
 from ..data.inputs import Examples, as_examples, take
 from ..network.model import Model
+from ..network.modules.memory import remember
 from ..network.modules.net import ModuleNet
 from ..network.provenance import FORGOTTEN
 from ..network.restoring import prior_agrees, restore, restore_module
@@ -128,6 +130,36 @@ def can_recognise_rows(net: Model, raw: Examples, rows: Tensor) -> bool:
     """Were the prior's rows recorded in a shape in which `check_unseen` could have recognised these?"""
     widths = net.provenance.seen.widths
     return not widths or math.prod(raw.shape[1:]) in widths or rows.shape[1] in widths
+
+# %% ../../nbs/4_library/certification/leakage.ipynb #031c7fe2
+def mark_trained(net: Model, drawn: nn.Module | None, certified: ArrayLike = ()) -> None:
+    """Mark the drawn network, and the user's module, with the prior's rows and these hashes of the certified ones."""
+    parts = [] if drawn is None else list(drawn.modules())
+    if isinstance(net, ModuleNet):
+        parts += net.body.module.modules()
+    else:  # the activation may be the user's own object
+        parts = [part for part in parts if isinstance(part, nn.Linear)]
+    supplied: list[Tensor] = []
+    if isinstance(net, ModuleNet) and net.provenance.recipe.pretrained:
+        supplied = [*net.fixed().values(), *(array.prior_mean for array in net.weights().values())]
+        supplied.append(net.head.prior_mean[:, : net.sizes[1]])
+    remember(parts, net.provenance.seen.adding(certified), supplied)
+
+# %% ../../nbs/4_library/certification/leakage.ipynb #6be925d7
+def check_new_to(hashes: NDArray[np.int64], x: Examples) -> None:
+    """Raise a ValueError if pretrained weights, which saw the rows with these hashes, saw any of x."""
+    if not len(hashes):
+        return
+    forms = np.stack(hash_variants(x))
+    if (matches := np.isin(forms, hashes).any(0)).any():
+        because = "the module's weights come from a run that was trained on some of these rows"
+        advice = "Leave out pretrained=True, or use data that is new to it throughout."
+        if len(np.unique(forms[0, matches])) == matches.sum():
+            raise ValueError(
+                f"{because}, which voids a certificate ({matches.sum():,} were recognised). {advice} If they equal "
+                "its rows only by chance, use stochastic, and then certify with unseen=True"
+            )
+        suspect(Doubt("pretrained", because, f"{advice} If they equal its rows only by chance, the certificate holds."))
 
 # %% ../../nbs/4_library/certification/leakage.ipynb #582ca7d2
 def check_prior_unchanged(net: Model, activation: bool = True) -> None:

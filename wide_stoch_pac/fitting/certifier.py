@@ -6,19 +6,23 @@
 __all__ = []
 
 # %% ../../nbs/4_library/fitting/certifier.ipynb #b9942029
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..base.doubts import suspect
 from ..base.runtime import frozen_stream
 from ..bounds.charges import Charge, total
 from ..bounds.statements import Label
 from ..certification.arguments import Argument
+from ..certification.leakage import mark_trained
 from ..certification.measurement import MeasurementOptions
+from ..data.hashing import hash_variants
 from .posterior import Candidate
 from ..network.modules.checks import check_module
 from ..network.modules.net import ModuleNet
@@ -42,6 +46,16 @@ def _calibration(chosen: Candidate, network: nn.Module) -> Calibration:
     found = Calibration.fit(scores / unit, chosen.labels[some], chosen.weights)
     return replace(found, slope=found.slope / unit)
 
+# %% ../../nbs/4_library/fitting/certifier.ipynb #153cf30f
+def _about_the_module(net: ModuleNet, x: Tensor) -> Iterator[Assumption]:
+    yield from map(suspect, check_module(net, x))
+    if net.plan.trust_constants:
+        yield Assumption(
+            "constants",
+            "That the module's fixed tables never saw the certified rows is the user's statement "
+            "(trust_constants=True), and was not checked.",
+        )
+
 # %% ../../nbs/4_library/fitting/certifier.ipynb #dd98aae8
 @dataclass(frozen=True, eq=False)
 class Certifier:
@@ -58,13 +72,15 @@ class Certifier:
     def certify(self, chosen: Candidate, progress: Progress | None = None) -> Run:
         """Measure the chosen network, and make a run of it."""
         settings, net = replace(chosen.settings, prior_candidates=total(self.charges)), chosen.net
-        doubts, canonical = doubts_for(self.assumptions, net.provenance), chosen.preprocessor.canonical
+        trusted = (*self.assumptions, *(_about_the_module(net, chosen.x) if isinstance(net, ModuleNet) else ()))
+        doubts, canonical = doubts_for(trusted, net.provenance), chosen.preprocessor.canonical
         net.provenance = replace(net.provenance, charges=self.charges, canonical=canonical, doubts=doubts)
-        if isinstance(net, ModuleNet):  # training may have opened a path that was shut at the start
-            check_module(net, chosen.x)
         options = MeasurementOptions(**{each.name: getattr(settings, each.name) for each in fields(MeasurementOptions)})
         report = None if progress is None else partial(progress, "certificate")
         found = self.argument.measure(net, chosen.x, chosen.labels, self.classes, options, chosen.weights, report)
+        if isinstance(net, ModuleNet) or found.network is not None:  # for the paper's network, a sample will do
+            sample = chosen.x if isinstance(net, ModuleNet) else chosen.x[:: len(chosen.x) // 256 + 1]
+            mark_trained(net, found.network, np.concatenate(hash_variants(sample)))
         used = replace(settings, delta=float(settings.delta), delta_prime=float(settings.delta_prime)).to_json()
         details = RunFacts(
             sampler=settings.sampler,
@@ -75,7 +91,7 @@ class Certifier:
             versions=FrozenJson(versions()),
             charges=self.charges,
             tally=found.tally,
-            trusted=self.assumptions,
+            trusted=trusted,
             doubts=doubts,
             label=self.label,
             confusion=found.confusion,

@@ -8,19 +8,22 @@ __all__ = []
 # %% ../../nbs/4_library/fitting/models.ipynb #79f96a1d
 import copy
 import math
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.names import name_of
+from ..certification.leakage import check_new_to
 from ..data.preprocessing import Preprocessor
 from .settings import Settings
 from .size_limits import check_fits
 from ..network.model import Model
 from ..network.modules.checks import check_module
-from ..network.modules.conversion import build_module, net_centred_on, prepare_module
+from ..network.modules.conversion import build_module, net_centred_on, prepared_copy
+from ..network.modules.copying import ModuleSource
 from ..network.modules.net import ModuleNet
-from ..network.modules.wiring import copy_module, find_wiring
+from ..network.modules.wiring import find_wiring
 from ..network.priors import Law, Prior
 from ..network.shaped.net import ShapedNet
 from ..network.shaped.weights import ShapedWeights
@@ -87,15 +90,20 @@ def example_shape(preprocessor: Preprocessor, rows: Tensor) -> tuple[int, ...]:
 
 def module_at_start(settings: Settings, preprocessor: Preprocessor, x: Tensor, classes: int) -> ModuleNet:
     """The model at its fresh or its pretrained weights, on the device of the features x."""
-    model, shape = cast("str | nn.Module", settings.model), example_shape(preprocessor, x)
-    module, pretrained = build_module(model, shape, classes), settings.pretrained
+    model, shape = cast("str | ModuleSource", settings.model), example_shape(preprocessor, x)
+    source = build_module(model, shape, classes) if isinstance(model, str) else model
+    pretrained, seed = settings.pretrained, settings.seed
     form = preprocessor.form if preprocessor.framing is None else None
-    wiring = find_wiring(module, x, shape, channels_last=form is not None and form.shape != form.canonical_shape)
-    layout = prepare_module(module, name_of("model", model), wiring, pretrained, settings.seed)
-    net = net_centred_on(module, layout, pretrained, settings.seed, cast("float | None", settings.scale)).to(x.device)
+    channels_last = form is not None and form.shape != form.canonical_shape
+    wire = partial(find_wiring, rows=x, shape=shape, channels_last=channels_last, classes=classes)
+    module, plan = prepared_copy(source, name_of("model", model), wire, pretrained, settings.trust_constants, seed)
+    net = net_centred_on(module, plan, pretrained, seed, cast("float | None", settings.scale)).to(x.device)
+    net.check_posterior(settings.posterior)
+    check_new_to(net.provenance.seen.hashes, x)
     if net.sizes[-1] != classes:
+        outputs = "one output" if plan.wiring.output and plan.wiring.output.width == 1 else f"{net.sizes[-1]} outputs"
         raise ValueError(
-            f"the module has {net.sizes[-1]} outputs, but there are {classes} classes; "
+            f"the module has {outputs}, but there are {classes} classes; "
             "change its last layer, or list every label in classes="
         )
     check_module(net, x)
@@ -116,10 +124,10 @@ class OwnModule:
 
 def set_input_shape(net: ModuleNet, preprocessor: Preprocessor, rows: Tensor) -> None:
     """Tell a network that was made without an example how these rows are fed to it."""
-    wiring = find_wiring(copy_module(net.body.module), rows, example_shape(preprocessor, rows))
-    if wiring.head != net.plan.wiring.head:
+    wiring = find_wiring(net.plain_module(), rows, example_shape(preprocessor, rows), classes=net.sizes[-1])
+    if wiring.output is not None or wiring.head != net.plan.wiring.head:
         raise ValueError(
-            f"the module ends in {wiring.head!r}, and not in {net.plan.wiring.head!r}, which it defines last; "
+            f"the module does not end in {net.plan.wiring.head!r}, the linear layer that it defines last; "
             "make it stochastic with an example, as in stochastic(module, x[:8])"
         )
     net.rewire(wiring)

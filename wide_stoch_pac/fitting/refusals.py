@@ -13,17 +13,20 @@ from numbers import Real
 import numpy as np
 
 from ..bounds.chosen_inequality import apply_inequality
+from ..certification.leakage import check_new_to
 from ..data.inputs import Examples
 from .defaults import is_learnt, prior_for
 from .input_kinds import InputKind
 from .settings import Settings
 from .size_limits import check_fits
+from ..network.modules.copying import as_module
+from ..network.modules.memory import rows_seen_by
 from ..training.learnt_prior import LearntPrior
 from ..training.objectives import OBJECTIVES, CrossEntropy, Objective
 
 # %% ../../nbs/4_library/fitting/refusals.ipynb #ea7fb7ef
 _NOT_FOR_A_MODEL = ("width", "activation", "bias", "hidden", "direct", "ratio", "preset")
-_ONLY_FOR_A_MODEL = ("pretrained", "prior_lr")
+_ONLY_FOR_A_MODEL = ("pretrained", "trust_constants", "prior_lr")
 
 
 def _changed(settings: Settings, names: tuple[str, ...]) -> list[str]:
@@ -79,6 +82,8 @@ def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int
     prior, rows = prior_for(settings, x), len(x)
     objective_of(settings)
     _check_posterior(settings)
+    if settings.pretrained:
+        check_new_to(rows_seen_by(as_module(settings.model)), x)
     if isinstance(prior, LearntPrior) and prior.augment:
         if x.ndim < 3:
             raise ValueError("augment distorts images, and these examples are not images")

@@ -108,8 +108,11 @@ class _ModelOptions:
     class_weight: "str | Mapping[Label, float] | None" = _option(
         None, "weights", "how much each class's mistakes count"
     )
-    model: "str | nn.Module | None" = _option(None, "name", "an architecture in place of the paper's wide network")
+    model: "str | nn.Module | Callable[[], nn.Module] | None" = _option(
+        None, "name", "an architecture in place of the paper's wide network"
+    )
     pretrained: bool = _option(False, "switch", "keep the model's own weights, which you state never saw these rows")
+    trust_constants: bool = _option(False, "switch", "state that the model's fixed tables never saw these rows")
     posterior: str = _option("diagonal", "choice", "independent weights, or a covariance fitted to the data")
     hidden: str = _option("stochastic", "choice", "what lies under a shaped output layer")
     direct: float | None = _option(None, "number", "weight of the features themselves, joined to a frozen layer")

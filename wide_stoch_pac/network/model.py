@@ -10,7 +10,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..base.names import BUILT_IN, check_name, name_of
 from ..base.runtime import normal_like
 from ..bounds.charges import list_charges, total
 from .activations import given_function
-from .modules.body import Wiring
+from .modules.body import Output, Wiring
 from .moments import RELU, Activation
 from .provenance import FORGOTTEN, Provenance, Recipe, Seal, Seen
 from .weights import RandomArray
@@ -35,13 +35,31 @@ class ModulePlan:
     name: str
     wiring: Wiring
     kept: tuple[str, ...] = ()
+    rebuilt: tuple[str, ...] = ()  # digests of the tensors, other than buffers, that were seen to be made from no data
+    trust_constants: bool = False
+    unfused: bool = False  # any fused transformer kernels are switched off, as they were not before format 3
+
+    @property
+    def needs_format_3(self) -> bool:
+        """Does it say anything that format 2 cannot?"""
+        return self != ModulePlan(self.name, replace(self.wiring, output=None), self.kept)
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields, without those that format 2 lacks unless they are set."""
+        saved = {name: value for name, value in asdict(self).items() if value or name == "kept"}
+        if self.wiring.output is None:
+            del saved["wiring"]["output"]
+        return saved
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "ModulePlan":
-        """The inverse of `asdict`."""
+        """The inverse of `to_json`."""
         check_name("model", saved["name"], [*BUILT_IN["model"], "custom"])
         wiring = Wiring(**saved["wiring"] | {"shape": tuple(map(int, saved["wiring"]["shape"]))})
-        return cls(saved["name"], wiring, tuple(map(str, saved["kept"])))
+        if (output := saved["wiring"].get("output")) is not None:
+            wiring = replace(wiring, output=Output(int(output["index"]), int(output["width"]), output["probabilities"]))
+        kept, rebuilt = tuple(map(str, saved["kept"])), tuple(map(str, saved.get("rebuilt", ())))
+        return cls(saved["name"], wiring, kept, rebuilt, bool(saved.get("trust_constants")), bool(saved.get("unfused")))
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from dataclasses import replace
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.names import check_name
 from ..base.runtime import frozen_stream
 from ..bounds.pac_bayes import gaussian_kl
 from .model import Architecture, Model, ModulePlan
-from .modules.body import head_of
 from .modules.conversion import module_at_prior
+from .modules.copying import ModuleSource
 from .modules.net import ModuleNet
-from .modules.wiring import copy_module, reinitialise
+from .modules.reinitialising import reinitialise
 from .moments import Activation
 from .priors import Law, Prior
 from .provenance import Recipe
@@ -110,7 +110,7 @@ def restore(architecture: Architecture, tensors: Mapping[str, Tensor], activatio
 
 # %% ../../nbs/4_library/network/restoring.ipynb #e609f064
 def restore_module(
-    architecture: Architecture, tensors: Mapping[str, Tensor], model: str | nn.Module | None, recipe: Recipe
+    architecture: Architecture, tensors: Mapping[str, Tensor], model: str | ModuleSource | None, recipe: Recipe
 ) -> ModuleNet:
     """`restore` for a network that was made from a module. With no `model`, it can be checked and not run."""
     _check_stored(architecture, [value for name, value in tensors.items() if not name.startswith("prior.fixed.")])
@@ -132,8 +132,7 @@ def _module_agrees(net: ModuleNet) -> bool | None:
     recipe = net.provenance.recipe
     if recipe.name != "normal" or recipe.seed is None or not isinstance(recipe.scale, int | float):
         return None
-    module = copy_module(net.body.module)
-    head_of(module, net.plan.wiring.head).requires_grad_()
+    module = net.plain_module()
     reinitialise(module, recipe.seed)
     return ModuleNet(module, net.plan, recipe, recipe.scale).prior_digest() == net.prior_digest() or None
 

@@ -18,6 +18,8 @@ from torch import Tensor
 from ..base.files import write_folder
 from ..certification.arguments import argument_of
 from ..network.modules.body import drawn_weights
+from ..network.modules.memory import marked_rows
+from ..network.modules.net import ModuleNet
 from .checksums import run_files
 from .codec import decode
 from .contents import RunContents, evidence_of
@@ -48,6 +50,8 @@ def tensors_of(run: RunContents) -> dict[str, Tensor]:
         tensors["split.prior_rows"] = torch.from_numpy(run.prior_rows)
     if len(run.net.seen):
         tensors["split.seen"] = run.net.seen
+    if isinstance(run.net, ModuleNet) and run.net.plan.needs_format_3:
+        tensors["module.seen"] = torch.from_numpy(marked_rows(run.net.body.module))
     return {name: value.cpu().contiguous() for name, value in tensors.items()}
 
 # %% ../../nbs/4_library/saved/storage.ipynb #fcdaacf6

@@ -6,7 +6,6 @@
 __all__ = ['Augmentation', 'ModulePriorTrainer']
 
 # %% ../../nbs/4_library/training/module_prior.ipynb #779ebb84
-import copy
 import math
 from collections.abc import Callable, Iterator
 
@@ -16,7 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from ..base.runtime import own_settings, seeded_global_generators, torch_stream
 from ..base.stages import tracked
-from ..network.modules.body import capture_head_input, head_of
+from ..network.modules.body import head_of, read_features
 from ..network.modules.net import ModuleNet
 from .trainer import FAST, DivergenceError, Epoch
 
@@ -60,8 +59,9 @@ class ModulePriorTrainer:
         seed: int = 0,
     ) -> None:
         self.net, self.x, self.labels, self.m = net, x, labels, len(x)
-        self.module, self._wiring = copy.deepcopy(net.body.module), net.plan.wiring
-        self._head = head_of(self.module, self._wiring.head).requires_grad_()
+        self.module, self._wiring = net.plain_module().to(x.device), net.plan.wiring
+        output = self._wiring.output
+        self._logits = head_of(self.module, self._wiring.head) if output is None else output.logits
         self._augment, self._class_weights = augment, class_weights
         self.batches = math.ceil(self.m / (128 if self.m >= 4000 else 32))
         self.epochs = epochs or max(10, math.ceil(300 / self.batches))
@@ -83,8 +83,7 @@ class ModulePriorTrainer:
         labels, weights = self.labels[rows], self._class_weights
         optimiser.param_groups[0]["lr"] = self.lr * FAST.shape((step + 0.5) / (self.epochs * self.batches))
         fed = _augmented(wiring.feed(self.x[rows]), self._augment)
-        features, _ = capture_head_input(self.module, wiring.head, fed)
-        each = cross_entropy(self._head(features), labels, reduction="none")
+        each = cross_entropy(self._logits(read_features(self.module, wiring, fed)), labels, reduction="none")
         loss = (each if weights is None else each * weights[labels]).mean()
         loss.backward()
         nn.utils.clip_grad_norm_(self._moving, 1.0)

@@ -7,80 +7,53 @@ __all__ = ['check_module']
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #b36e74ae
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ...base.checks import first_line
+from ...base.doubts import Doubt
 from ...base.precision import full_precision
 from ...base.runtime import seeded_global_generators, torch_stream
-from .body import Body, body_allowance
+from .body import Body, body_allowance, rows_at_once
+from .constants import Origins, digest, follows_a_rule, only_selects
 from .net import ModuleNet
 from .wiring import check_ending
 
-# %% ../../../nbs/4_library/network/modules/checks.ipynb #cff00ea1
-class _Constants(TorchFunctionMode):
-    """Collects each tensor that an operation is given, unless it is `known` or came from an earlier operation."""
-
-    def __init__(self, known: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.known = set(known)
-        self.found: list[Tensor] = []
-
-    def __torch_function__(
-        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
-    ) -> object:
-        self.found += [each for each in _tensors([args, kwargs]) if each not in self.known]
-        result = func(*args, **(kwargs or {}))
-        self.known.update(_tensors(result))
-        return result
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-# %% ../../../nbs/4_library/network/modules/checks.ipynb #a17ea5e1
-def _is_structural(constant: Tensor) -> bool:
-    """Is this the kind of constant that an architecture has, and that training does not make?"""
-    are_indices = not constant.is_floating_point() and len(constant.unique()) > 2
-    if constant.numel() <= 32 or are_indices:
-        return True
-    table = constant.squeeze().double()
-    if table.ndim == 1:
-        return bool((table.diff() >= 0).all() or (table.diff() <= 0).all())
-    if len(levels := table.unique()) <= 2:  # a mask: one that is added to attention's scores, or a triangle
-        ones = (table == levels[-1]).double()
-        return bool(levels[0] <= -100 or (ones.diff() >= 0).all() or (ones.diff() <= 0).all())
-    return torch.allclose(table.square().mean(-1), table.new_tensor(0.5), atol=1e-4) and bool(table.abs().max() <= 1)
-
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #c0287661
-_CANNOT_REINITIALISE = (
-    "and cannot reinitialise it; make it in a method reset_parameters, or state that the module has never seen "
-    'these rows, with pretrained=True (and prior="learnt", to train it first)'
+_IF_INNOCENT = (
+    "If it never saw these rows, pass the module's class, or a function that builds it, so that the library sees it "
+    "being made in torch, or else state so with trust_constants=True."
 )
 
 
-def _check_constants(body: Body, rows: Tensor, kept: Sequence[str], pretrained: bool) -> None:
-    buffers = {buffer: name for name, buffer in body.module.named_buffers()}
-    with _Constants([rows, *body.parameters(), *(each for each, name in buffers.items() if name not in kept)]) as calls:
+def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> list[Doubt]:
+    plan, buffers, doubted = net.plan, {buffer: name for name, buffer in body.module.named_buffers()}, []
+    remade = [buffer for buffer, name in buffers.items() if name not in plan.kept]
+    with Origins([rows, *body.parameters(), *remade]) as calls:
         body.read(rows)
-    for constant in calls.found:
+    for constant in dict.fromkeys(calls.outside):
         if isinstance(constant, nn.Parameter):
             raise ValueError(
                 "the module uses weights that are not among its parameters(), through a closure, a global or a plain "
                 "list; make each layer an attribute, or put it in an nn.ModuleList"
             )
-        if not (pretrained or _is_structural(constant)):
-            shape = tuple(constant.shape)
-            what = f"the buffer {buffers[constant]!r}" if constant in buffers else f"a tensor of shape {shape}"
-            raise ValueError(f"the module relies on {what}, which may hold what it has learnt, {_CANNOT_REINITIALISE}")
+        stated = plan.trust_constants or net.provenance.recipe.pretrained
+        if stated or digest(constant) in plan.rebuilt or follows_a_rule(constant):
+            continue
+        shape = tuple(constant.shape)
+        what = f"the buffer {buffers[constant]!r}" if constant in buffers else f"a tensor of shape {shape}"
+        if not only_selects(constant):
+            raise ValueError(
+                f"the module relies on {what}, whose origin is unknown. If it was fitted to these rows it would "
+                f"void the certificate: make it an nn.Parameter, so that it is learnt afresh. {_IF_INNOCENT}"
+            )
+        doubted.append(what)
+    advice = f"If it was chosen by looking at these rows, choose it on others. {_IF_INNOCENT}"
+    return [Doubt("constants", f"the module relies on {what}, whose origin is unknown", advice) for what in doubted[:1]]
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #a297b9a7
 def _check_no_hidden_statistic(body: Body, rows: Tensor, kept: Sequence[str]) -> None:
@@ -92,11 +65,15 @@ def _check_no_hidden_statistic(body: Body, rows: Tensor, kept: Sequence[str]) ->
         if name not in kept:
             learner.module.get_buffer(name).copy_(buffer)
     if not torch.allclose(learner.read(rows), body.read(rows), rtol=1e-6, atol=0, equal_nan=True):
-        raise ValueError(f"the module keeps a statistic that training changes, {_CANNOT_REINITIALISE}")
+        raise ValueError(
+            "the module keeps a statistic that training changes, and the library cannot reinitialise it; keep it in "
+            "a buffer, and either pass the module's class or reset it in a method reset_parameters"
+        )
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #ad14c37b
 def _alike(features: Tensor, reference: Tensor) -> bool:
-    return not ((features - reference).abs() > body_allowance(reference)).any()
+    apart = (features - reference).abs() > body_allowance(reference)
+    return not (apart | (features.isnan() != reference.isnan())).any()
 
 
 def _check_drawn(net: ModuleNet, body: Body, rows: Tensor) -> None:
@@ -112,7 +89,7 @@ def _check_drawn(net: ModuleNet, body: Body, rows: Tensor) -> None:
         )
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #2a3815db
-def _check_row_by_row(body: Body, rows: Tensor) -> None:
+def _check_row_by_row(body: Body, rows: Tensor, others: Tensor) -> None:
     together = body.read(rows)
     if not _alike(body.read(rows), together):
         raise ValueError(
@@ -125,23 +102,50 @@ def _check_row_by_row(body: Body, rows: Tensor) -> None:
         raise ValueError(
             f"the module fails on one row alone, so its answer depends on the others in its batch: {first_line(error)}"
         ) from error
-    if not (_alike(alone, together) and _alike(body.read(rows.flip(0)).flip(0), together)):
+    regrouped = alone, body.read(rows.flip(0)).flip(0), body.read(torch.cat([rows, others]))[: len(rows)]
+    if not all(_alike(each, together) for each in regrouped):
         raise ValueError(
             "the module's answer for one row depends on the others in its batch, which would void the certificate; "
             "use no statistics of the batch, give BatchNorm track_running_stats=True, and attention batch_first=True"
         )
 
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #c4916ca9
+def _check_modes(body: Body, rows: Tensor) -> None:
+    trainable = copy.deepcopy(body)
+    for weight in trainable.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    found = [trainable.read(rows)]
+    with torch.enable_grad():
+        found += [trainable.read(rows), body.read(rows)]
+    with suppress(RuntimeError), torch.inference_mode():  # in which the library itself never runs a module
+        found.append(trainable.read(rows))
+    counted = body.read(rows)
+    if not all(_alike(each.detach(), counted) for each in found):
+        raise ValueError(
+            "the module computes one thing with gradients and another without, so the network that is trained would "
+            "not be the one that is certified; remove any branch on requires_grad or torch.is_grad_enabled(), and "
+            "leave attention at least one position that is not masked"
+        )
+
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #9c5766ae
-def check_module(net: ModuleNet, x: Tensor) -> None:
-    """Raise a ValueError if one draw of the network, tried on a few of the rows x, is no fixed function of a row."""
-    rows, stream = x[:: len(x) // 16 + 1].to(net.device), torch_stream("module check", 0, net.device)
+def check_module(net: ModuleNet, x: Tensor) -> list[Doubt]:
+    """Raise a ValueError if one draw of the network, tried on a few of the rows x, is no fixed function of a row.
+
+    Returns the doubts that its constants raise.
+    """
+    net, stream = net if net.device.type == "cpu" else copy.deepcopy(net).cpu(), torch_stream("module check", 0)
+    pool = x[:: len(x) // 256 + 1].cpu()
+    rows = torch.cat([x[:: len(x) // 16 + 1].cpu(), pool[(pool == 0).flatten(1).sum(1).argmax(), None]])
     # A dimmer copy of a row shows up a module that divides by the largest value in its batch.
     rows = torch.cat([rows, rows[:1] if net.plan.wiring.whole_numbers or not rows.frac().any() else rows[:1] / 4])
     with full_precision(), seeded_global_generators(stream):
         body = cast(Body, cast(nn.Sequential, net.draw(stream))[0])
-        check_ending(body.module, body.wiring.head, body.wiring.feed(rows))
-        _check_constants(body, rows, net.plan.kept, bool(net.provenance.recipe.pretrained))
-        _check_row_by_row(body, rows)
+        if body.wiring.output is None:
+            check_ending(body.module, body.wiring.head, body.wiring.feed(rows))
+        doubts = _check_constants(net, body, rows)
+        _check_row_by_row(body, rows, pool[: rows_at_once(pool)])
+        _check_modes(body, rows)
         _check_drawn(net, body, rows)
         if not net.provenance.recipe.pretrained:
             _check_no_hidden_statistic(body, rows, net.plan.kept)
+    return doubts

@@ -9,7 +9,9 @@ __all__ = ['stochastic', 'OtherModuleError', 'module_at_prior']
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Real
+from operator import attrgetter
 from typing import cast
 
 import torch
@@ -21,16 +23,20 @@ from ...base.runtime import holding_global_generators, own_settings, pick_device
 from ..model import Architecture, ModulePlan
 from .body import Wiring
 from .checks import check_module
+from .constants import FEW, build_watched, digest, held_tensors
+from .copying import ModuleSource, copy_module, has_lazy_layers, unfuse
+from .memory import forget, remember, rows_seen_by
 from .net import ModuleNet
-from .wiring import copy_module, find_wiring, last_linear, reinitialise
-from ..provenance import Recipe
+from .reinitialising import reinitialise
+from .wiring import find_wiring, last_linear
+from ..provenance import Recipe, Seen
 
 # %% ../../../nbs/4_library/network/modules/conversion.ipynb #18a79956
 FRESH_SCALE, TRAINED_SCALE = 0.5, 0.05  # a prior's stds, over the size of its means
 _MODELS: Registry[Callable[[tuple[int, ...], int], nn.Module]] = Registry("model")
 
 
-def build_module(model: str | nn.Module, shape: tuple[int, ...], classes: int) -> nn.Module:
+def build_module(model: str | ModuleSource, shape: tuple[int, ...], classes: int) -> nn.Module:
     """A copy of the user's module, or the named one, built for examples of this shape."""
     with holding_global_generators():
         return copy_module(_MODELS[model](shape, classes) if isinstance(model, str) else model)
@@ -38,16 +44,19 @@ def build_module(model: str | nn.Module, shape: tuple[int, ...], classes: int) -
 
 def prepare_module(module: nn.Module, name: str, wiring: Wiring, pretrained: bool, seed: int) -> ModulePlan:
     """Reinitialise our copy of a module, unless it is stated to be `pretrained`, and say how it is used."""
-    if any(nn.parameter.is_lazy(value) for value in module.parameters()):
+    if has_lazy_layers(module):
         raise ValueError("the module has lazy layers whose size is not known yet; pass an example, or call it once")
+    unfuse(module)
     if pretrained:
-        return ModulePlan(name, wiring)
+        remember(module.modules(), Seen().adding(rows_seen_by(module)))
+        return ModulePlan(name, wiring, unfused=True)
     if not all(value.requires_grad for value in module.parameters()):
         warn(
             "The module's frozen weights are reinitialised like the rest, and then stay at random values. "
             "If they are pretrained, and never saw these rows, pass pretrained=True."
         )
-    return ModulePlan(name, wiring, reinitialise(module, seed))
+    forget(module)
+    return ModulePlan(name, wiring, reinitialise(module, seed), unfused=True)
 
 
 def net_centred_on(module: nn.Module, plan: ModulePlan, pretrained: bool, seed: int, scale: float | None) -> ModuleNet:
@@ -58,13 +67,27 @@ def net_centred_on(module: nn.Module, plan: ModulePlan, pretrained: bool, seed: 
     recipe = Recipe("pretrained", pretrained=True) if pretrained else Recipe("normal", scale=scale, seed=seed)
     return ModuleNet(module, plan, recipe, scale)
 
+# %% ../../../nbs/4_library/network/modules/conversion.ipynb #f637829b
+def prepared_copy(
+    model: ModuleSource, name: str, wire: Callable[[nn.Module], Wiring], pretrained: bool, trusted: bool, seed: int
+) -> tuple[nn.Module, ModulePlan]:
+    """Our copy of the model, at the weights on which its prior is centred, and its plan. `wire` finds its wiring."""
+    given, made = (model, set()) if pretrained else build_watched(model)
+    unfuse(module := copy_module(given))
+    plan = prepare_module(module, name, wire(module), pretrained, seed)
+    kept = tuple(each for each in plan.kept if digest(attrgetter(each)(module)) not in made)
+    buffers = set(module.buffers())
+    rebuilt = made & {digest(each) for each in held_tensors(module) if each.numel() > FEW and each not in buffers}
+    return module, replace(plan, kept=kept, rebuilt=tuple(sorted(rebuilt)), trust_constants=bool(trusted))
+
 # %% ../../../nbs/4_library/network/modules/conversion.ipynb #bc78ea89
 @own_settings()
 def stochastic(
-    module: nn.Module,
+    module: ModuleSource,
     example: Tensor | None = None,
     *,
     pretrained: bool = False,
+    trust_constants: bool = False,
     scale: float | None = None,
     posterior: str = "diagonal",
     rank: int | None = None,
@@ -72,32 +95,33 @@ def stochastic(
     seed: int = 0,
     device: str | torch.device = "cpu",
 ) -> ModuleNet:
-    """A stochastic copy of a module that ends in a linear layer, standing at its prior. Train it, then `certify` it.
+    """A stochastic copy of a module, or of what a class or function builds, at its prior. Train it, then `certify` it.
 
     It is reinitialised from `seed`, unless `pretrained` states that it never saw the rows to be certified.
+    `trust_constants` states that of its buffers and other constants alone.
     Weights with `requires_grad=False` stay fixed. Each std is `scale` times the size of its array: by default 0.5, or
-    0.05 if pretrained. `example`, a batch of inputs, is needed only if the head is not the last layer to be defined.
+    0.05 if pretrained. `example`, a batch of inputs, is needed unless it ends in its last-defined nn.Linear.
     """
     check_count("seed", seed, 0)
-    if pretrained not in (True, False):
-        raise ValueError(f"pretrained must be True or False, not {pretrained!r}")
-    own = copy_module(module)
-    if example is None:
-        wiring = Wiring(last_linear(own))
-    else:
-        example = torch.as_tensor(example)
-        wiring = find_wiring(own, example.flatten(1).float(), tuple(example.shape[1:]))
-    plan = prepare_module(own, "custom", wiring, pretrained, seed)
+    for name, value in (("pretrained", pretrained), ("trust_constants", trust_constants)):
+        if value not in (True, False):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+    batch = None if example is None else torch.as_tensor(example).float().cpu()
+
+    def wire(own: nn.Module) -> Wiring:
+        return Wiring(last_linear(own)) if batch is None else find_wiring(own, batch.flatten(1), tuple(batch.shape[1:]))
+
+    own, plan = prepared_copy(module, "custom", wire, pretrained, trust_constants, seed)
     net = net_centred_on(own, plan, pretrained, seed, scale)
-    if example is not None:
-        check_module(net, example.flatten(1).float().cpu())
+    if batch is not None:
+        check_module(net, batch.flatten(1))
     net.set_posterior(posterior, rank, train_std)
     return net.to(pick_device(device))
 
 # %% ../../../nbs/4_library/network/modules/conversion.ipynb #92b3596c
 def _stand_in(plan: ModulePlan, sizes: Sequence[int], bias: bool, stored: Mapping[str, Tensor]) -> nn.Module:
     head = nn.Linear(sizes[-2], sizes[-1], bias, device="meta").to_empty(device="cpu")
-    root = nn.Module() if plan.wiring.head else head
+    root = nn.Module() if plan.wiring.head or plan.wiring.output else head
     parts: dict[str, object] = {name: nn.Parameter(value.clone(), False) for name, value in stored.items()}
     for path, part in (parts | ({plan.wiring.head: head} if plan.wiring.head else {})).items():
         *folders, name = path.split(".")
@@ -119,7 +143,7 @@ class OtherModuleError(Exception):
 
 @torch.no_grad()
 def module_at_prior(
-    architecture: Architecture, tensors: Mapping[str, Tensor], model: str | nn.Module | None
+    architecture: Architecture, tensors: Mapping[str, Tensor], model: str | ModuleSource | None
 ) -> nn.Module:
     """A copy of `model`, or a stand-in for it, that holds the stored prior's means and its fixed tensors."""
     plan, random = cast(ModulePlan, architecture.module), _stored(tensors, "prior.body.", ".mean")
@@ -128,11 +152,17 @@ def module_at_prior(
         module = _stand_in(plan, architecture.sizes, architecture.bias, stored)
     else:
         module = build_module(model, shape, architecture.sizes[-1])
-        with suppress(Exception), holding_global_generators():  # lazy layers take their size from a first call
-            module(plan.wiring.feed(torch.zeros(2, *shape)))
-    matrix, prefix = tensors["prior.head.mean"], plan.wiring.head and f"{plan.wiring.head}."
-    head = {f"{prefix}weight": matrix[:, : architecture.sizes[-2]]}
-    head |= {f"{prefix}bias": matrix[:, -1]} if architecture.bias else {}
+        forget(module)
+        if plan.unfused:  # a run from an earlier release was counted with the fused kernels
+            unfuse(module)
+        if has_lazy_layers(module):
+            with suppress(Exception), holding_global_generators():
+                module(plan.wiring.feed(torch.zeros(2, *shape)))
+    head: dict[str, Tensor] = {}
+    if plan.wiring.output is None:
+        matrix, prefix = tensors["prior.head.mean"], plan.wiring.head and f"{plan.wiring.head}."
+        head[f"{prefix}weight"] = matrix[:, : architecture.sizes[-2]]
+        head |= {f"{prefix}bias": matrix[:, -1]} if architecture.bias else {}
     stored, own = stored | head, dict([*module.named_parameters(), *module.named_buffers()])
     for name in sorted(own.keys() | stored.keys()):
         theirs, ours = own.get(name), stored.get(name)

@@ -23,13 +23,18 @@ from ...base.names import check_name
 from ...base.precision import full_precision
 from ...base.runtime import holding_global_generators, normal_like
 from ..model import Architecture, Model, ModulePlan, NodeLaw
-from .body import Body, Wiring, head_of, rows_at_once
+from .body import ONE_CALL, Body, Wiring, head_of, rows_at_once
+from .memory import marked_rows
+from .wiring import can_be_head
 from ..moments import safe_sqrt
-from ..provenance import Provenance, Recipe
+from ..provenance import Provenance, Recipe, Seen
 from ..shaped.weights import ShapedWeights
 from ..weights import GaussianWeights, RandomArray
 
 # %% ../../../nbs/4_library/network/modules/net.ipynb #43d005fa
+_SMOOTHING = 0.5
+
+
 def _noise_unit(values: Tensor) -> Tensor:
     """The unit of an array's noise: its root mean square, which for biases and gains is held from 0.01 to 0.1."""
     size = values.detach().square().mean().sqrt()
@@ -40,19 +45,17 @@ def _head_matrix(layer: nn.Linear) -> Tensor:
     return (layer.weight if layer.bias is None else torch.cat([layer.weight, layer.bias[:, None]], 1)).detach()
 
 
-def _check_head(module: nn.Module, name: str) -> nn.Linear:
-    layer = head_of(module, name)
-    own = dict(layer.named_parameters())
-    if own.keys() - {"bias"} != {"weight"} or not all(value.requires_grad for value in own.values()):
-        raise ValueError(f"the last layer, {name!r}, must be a plain nn.Linear, neither frozen nor reparametrised")
-    others = [part for part in module.modules() if part is not layer]
-    if {*own.values()} & {value for part in others for value in part.parameters(recurse=False)}:
+def _head_weights(module: nn.Module, wiring: Wiring, scale: float) -> GaussianWeights:
+    """The module's own head, which is taken out of its body, or else the fixed matrix that lays out its scores."""
+    if wiring.output is not None:
+        return GaussianWeights(wiring.output.matrix(), 1.0).requires_grad_(False)
+    if not can_be_head(module, wiring.head):
         raise ValueError(
-            f"the last layer, {name!r}, is tied to another, so it is not Gaussian given the rest; untie it"
+            f"the last linear layer, {wiring.head!r}, is frozen, parametrised or tied, or has one output; "
+            "make such a module stochastic with an example, as in stochastic(module, x[:8])"
         )
-    if layer.out_features < 2:
-        raise ValueError(f"the last layer, {name!r}, has one output; give it one for each class, even for two classes")
-    return layer
+    layer = head_of(module, wiring.head).requires_grad_(False)
+    return GaussianWeights(_head_matrix(layer), scale * _noise_unit(layer.weight))
 
 # %% ../../../nbs/4_library/network/modules/net.ipynb #39241514
 _SUMS = 16  # of the features, which stand for them all
@@ -74,38 +77,57 @@ class ModuleNet(Model):
 
     def __init__(self, module: nn.Module, plan: ModulePlan, recipe: Recipe, scale: float) -> None:
         super().__init__()
-        layer = _check_head(module, plan.wiring.head).requires_grad_(False)
+        head, wiring = _head_weights(module, plan.wiring, scale), plan.wiring
         random = {name: value for name, value in module.named_parameters() if value.requires_grad and value.numel()}
-        self.plan, self.body, self.has_bias = plan, Body(module, plan.wiring, list(random)), layer.bias is not None
+        if not random and wiring.output is not None:
+            raise ValueError("the module has no trainable weights; call requires_grad_() on those to be made random")
+        self.plan, self.body = plan, Body(module, wiring, list(random))
+        self.has_bias = head.mean.shape[1] > self.body.width
         arrays = [GaussianWeights(value, scale * _noise_unit(value)) for value in random.values()]
         self.layers = cast(Sequence[GaussianWeights], nn.ModuleList(arrays))
-        std = scale * _noise_unit(layer.weight)
-        self.head: GaussianWeights | ShapedWeights = GaussianWeights(_head_matrix(layer), std)
+        self.head: GaussianWeights | ShapedWeights = head
         self.set_posterior()
-        self.sizes = (math.prod(plan.wiring.shape or [0]), layer.in_features, layer.out_features)
-        self.seal(Provenance(recipe))
+        self.sizes = (math.prod(wiring.shape or [0]), self.body.width, len(head.mean))
+        self.seal(Provenance(recipe, Seen().adding(marked_rows(module))))
+
+    @property
+    def has_head(self) -> bool:
+        """Is the head the module's own, and random? If not, it is ours, and fixed."""
+        return self.plan.wiring.output is None
+
+    def check_posterior(self, posterior: str) -> None:
+        """Raise a ValueError unless the network can have a posterior of this kind."""
+        check_name("posterior", posterior, ("diagonal", "shaped"))
+        if posterior == "shaped" and not self.has_head:
+            raise ValueError(
+                "a shaped posterior is the covariance of a last, plain nn.Linear with one output for each class, and "
+                'this module ends in another way; use posterior="diagonal"'
+            )
 
     def set_posterior(self, posterior: str = "diagonal", rank: int | None = None, train_std: bool = False) -> None:
         """Put a posterior of this kind at the prior."""
-        check_name("posterior", posterior, ("diagonal", "shaped"))
+        self.check_posterior(posterior)
         arrays = [GaussianWeights(array.prior_mean, array.prior_std, train_std) for array in self.layers]
         for name, array in zip(self.body.drawn, arrays, strict=True):  # the module's own tensor serves as the mean
             value = self.body.module.get_parameter(name)
             value.data, value.grad, array.mean = array.mean.data, None, value
         self.layers, self.train_std = cast(Sequence[GaussianWeights], nn.ModuleList(arrays)), train_std
         prior, shaped = (self.head.prior_mean, self.head.prior_std), posterior == "shaped"
-        self.head = ShapedWeights(*prior, rank, most=64) if shaped else GaussianWeights(*prior, train_std)
+        if self.has_head:
+            self.head = ShapedWeights(*prior, rank, most=64) if shaped else GaussianWeights(*prior, train_std)
 
     def weights(self) -> dict[str, RandomArray]:
-        """The body's arrays, under "body." and the module's own names, and then "head"."""
+        """The body's arrays, under "body." and the module's own names, and then any random "head"."""
         body = {f"body.{name}": array for name, array in zip(self.body.drawn, self.layers, strict=True)}
-        return {**body, "head": self.head}
+        return {**body, "head": self.head} if self.has_head else {**body}
 
     def fixed(self) -> dict[str, Tensor]:
         """The module's tensors that are not random."""
         module = self.body.module
-        random = {*(array.mean for array in self.layers), *head_of(module, self.plan.wiring.head).parameters()}
-        own = [*module.named_parameters(), *module.named_buffers()]
+        with ONE_CALL:
+            head = head_of(module, self.plan.wiring.head).parameters() if self.has_head else ()
+            random = {*(array.mean for array in self.layers), *head}
+            own = [*module.named_parameters(), *module.named_buffers()]
         return {name: value for name, value in own if value not in random}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -119,13 +141,14 @@ class ModuleNet(Model):
         """What the body makes of made-up examples, by which the architecture is known again."""
         if not self.sizes[0]:
             return ()
-        arrays = zip(self.body.drawn, (array.prior_mean for array in self.layers), strict=True)
+        arrays = zip(self.body.drawn, (array.prior_mean.cpu() for array in self.layers), strict=True)
         weights = {name: mean + _noise_unit(mean) * (_pattern(mean) - 0.5) for name, mean in arrays}
-        unit, found = _pattern(self.head.prior_mean.new_empty(1, self.sizes[0])), []
+        unit, found = _pattern(torch.empty(1, self.sizes[0], device="cpu")), []
+        body = self.body if self.device.type == "cpu" else self._copy_body().cpu()  # a bad index would end a GPU's work
         for example in [2 * unit] if self.plan.wiring.whole_numbers else [unit, 4 * unit - 2, 50 * unit]:
             # The module need not be defined on such an example.
             with suppress(Exception), full_precision(), holding_global_generators():
-                sums = torch.stack([part.sum() for part in self.body.read(example, weights)[0].tensor_split(_SUMS)])
+                sums = torch.stack([part.sum() for part in body.read(example, weights)[0].tensor_split(_SUMS)])
                 found += sums.nan_to_num(0, 0, 0).tolist()
         return tuple(found)
 
@@ -149,14 +172,28 @@ class ModuleNet(Model):
         if self.sizes[0] and math.prod(x.shape[1:]) != self.sizes[0]:
             raise ValueError(f"the network takes examples of shape {self.plan.wiring.shape}, not {tuple(x.shape[1:])}")
 
+    def plain_module(self) -> nn.Module:
+        """A copy of the module on the CPU, with its head trainable again. The head's weights are the prior's."""
+        module = self._copy_body().module.cpu()
+        if self.has_head:
+            head_of(module, self.plan.wiring.head).requires_grad_()
+        return module
+
+    def _copy_body(self) -> Body:
+        with ONE_CALL:
+            return copy.deepcopy(self.body)
+
     @torch.no_grad()
     def assemble(self, values: Mapping[str, Tensor]) -> nn.Sequential:
         """A `Body` and its head. The body's `module` is the user's own architecture, with these weights."""
-        body = copy.deepcopy(self.body).requires_grad_(False)
+        body = self._copy_body().requires_grad_(False)
         for name in body.drawn:
             body.module.get_parameter(name).copy_(values[f"body.{name}"])
+        head = nn.Linear(*self.sizes[1:], self.has_bias, device="meta")
+        if not self.has_head:
+            head.weight = nn.Parameter(self.head.prior_mean.clone(), requires_grad=False)
+            return nn.Sequential(body, head)
         layer, matrix = head_of(body.module, body.wiring.head), values["head"]
-        head = nn.Linear(layer.in_features, layer.out_features, self.has_bias, device="meta")
         head.weight, head.bias = layer.weight.copy_(matrix[:, : layer.in_features]), layer.bias
         if self.has_bias:
             head.bias.copy_(matrix[:, -1])
@@ -172,8 +209,13 @@ class ModuleNet(Model):
         return self._with_constant(self.body(x, values)), None
 
     def head_law(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The means and variances of independent Gaussian scores, whose winner has the law of the real one."""
+        """The means and variances of independent Gaussian scores, whose winner has the law of the real one.
+
+        A fixed head has no noise. Its variances only smooth the loss that training follows.
+        """
         M = linear(features, self.head.mean.to(features.dtype))
+        if not self.has_head:
+            return M, (_SMOOTHING**2 * M.var(1).mean() + 1e-12).expand_as(M)
         if isinstance(self.head, ShapedWeights):
             return M, (self.head.variance(features) * self.head.prior_std.square()).expand_as(M)
         return M, linear(features.square(), self.head.std.to(M.dtype).square().expand_as(self.head.mean))
@@ -189,7 +231,7 @@ class ModuleNet(Model):
 
     def _scores(self, features: Tensor, generator: torch.Generator | None) -> Tensor:
         M, V = self.head_law(features)
-        return torch.addcmul(M, safe_sqrt(V), normal_like(M, generator))
+        return torch.addcmul(M, safe_sqrt(V), normal_like(M, generator)) if self.has_head else M
 
     def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One sampled output for each row. The rows share one draw of the body, which suits training."""
@@ -213,9 +255,9 @@ class ModuleNet(Model):
 
     def read_apart(self, rows: Tensor, values: dict[str, Tensor]) -> Tensor:
         """The features of each row under its own weights, which are stacked in `values`."""
+        warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented the batch")
         try:
-            with warnings.catch_warnings(action="ignore"):  # that some operation has no fast batched form
-                return torch.vmap(self.body.read)(rows[:, None], values)[:, 0]
+            return torch.vmap(self.body.read)(rows[:, None], values)[:, 0]
         except Exception:  # not every module can be vectorised; a true fault will be raised again below
             each = [{name: value[i] for name, value in values.items()} for i in range(len(rows))]
             return torch.cat(list(map(self.body.read, rows.split(1), each)))
