@@ -39,6 +39,7 @@ from .pipeline import Monitor, fit, run_plan
 from .plan import plan_fit
 from .settings import Settings
 from .table_input import TABLES
+from ..network.modules.copying import ModuleSource
 from ..network.priors import Prior
 from ..runs.loading import OwnActivation
 from ..runs.run import Run
@@ -129,8 +130,9 @@ class _Parameters(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     networks: int | None = None
     per_class: bool = False
     class_weight: str | Mapping[Label, float] | None = None
-    model: str | torch.nn.Module | None = None
+    model: str | ModuleSource | None = None
     pretrained: bool = False
+    trust_constants: bool = False
     posterior: str = "diagonal"
     hidden: str = "stochastic"
     direct: float | None = None

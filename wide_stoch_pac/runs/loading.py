@@ -18,12 +18,13 @@ from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import total
 from ..bounds.statements import mismatched_keys
 from ..certification.arguments import argument_of
+from ..certification.leakage import mark_trained
 from ..certification.measurement import Check
 from ..features.maps import FeatureMap
 from ..network.activations import as_activation
 from ..network.model import Model, ModulePlan
 from ..network.modules.conversion import OtherModuleError
-from ..network.modules.wiring import copy_module
+from ..network.modules.copying import ModuleSource, copy_module
 from ..network.moments import Activation
 from ..network.restoring import restore, restore_module
 from ..report.assumptions import doubts_of
@@ -46,7 +47,7 @@ def _own_or_named(path: object, kind: str, name: str, own: _T | None) -> str | _
     return name if own is None else own
 
 
-def _model(path: object, plan: ModulePlan | None, own: nn.Module | None, runnable: bool) -> str | nn.Module | None:
+def _model(path: object, plan: ModulePlan | None, own: ModuleSource | None, runnable: bool) -> str | nn.Module | None:
     if plan is None and own is not None:
         raise ValueError(f"{path} is one of the paper's networks; model= is only for runs that use your own")
     if plan is None or (plan.name == "custom" and own is None and not runnable):
@@ -76,7 +77,7 @@ def _assemble(
     features: FeatureMap | None,
     activation: OwnActivation | None,
     runnable: bool,
-    model: nn.Module | None,
+    model: ModuleSource | None,
 ) -> tuple[Run, Mapping[str, Any]]:
     (record, stated), tensors = read_record(path), read_tensors(path)
     steps, named = record.preprocessor, record.architecture.activation
@@ -91,6 +92,7 @@ def _assemble(
             net = _network(record, tensors, function, module)
             history = tuple(history_epochs(tensors["history"]))
             drawn = argument_of(record.certificate).restore(net, stored)
+            mark_trained(net, drawn, tensors["module.seen"].numpy() if "module.seen" in tensors else ())
     except OtherModuleError as error:
         raise ValueError(f"the module is not the one that {path} was made with: {error}") from None
     split = tensors["split.prior_rows"].numpy() if "split.prior_rows" in tensors else None
@@ -116,7 +118,7 @@ def open_run(
     features: FeatureMap | None,
     activation: OwnActivation | None,
     runnable: bool,
-    model: nn.Module | None = None,
+    model: ModuleSource | None = None,
 ) -> tuple[Run, Stated]:
     """A saved run, on the CPU, and what its record states. Unless `runnable`, custom functions may be left out."""
     checksum = check_checksums(path)
@@ -134,7 +136,7 @@ def read_run(
     features: FeatureMap | None = None,
     activation: OwnActivation | None = None,
     runnable: bool = True,
-    model: nn.Module | None = None,
+    model: ModuleSource | None = None,
 ) -> tuple[Run, float]:
     """A saved run, on the CPU, and the bound that it states. Nothing is checked but the files' form."""
     run, stated = open_run(path, features, activation, runnable, model)
@@ -147,7 +149,7 @@ def load(
     *,
     features: FeatureMap | None = None,
     activation: OwnActivation | None = None,
-    model: nn.Module | None = None,
+    model: ModuleSource | None = None,
     device: str | torch.device = "auto",
 ) -> Run:
     """Open a saved run. A feature map, an activation or a model of your own must be passed again."""

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..base.doubts import Doubt, with_new_topics
 from ..base.runtime import own_settings, pick_device
@@ -21,6 +20,7 @@ from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..features.maps import FeatureMap
+from ..network.modules.copying import ModuleSource
 from ..report.assumptions import doubts_of, unchecked_assumptions
 from ..report.summary import printable, reasons
 from .data_checks import check_data, measure_again
@@ -110,7 +110,7 @@ def verify(
     *,
     features: FeatureMap | None = None,
     activation: OwnActivation | None = None,
-    model: nn.Module | None = None,
+    model: ModuleSource | None = None,
     draws: int | None = None,
     device: str | torch.device = "auto",
     progress: Callable[[int, int], None] | None = None,

@@ -103,6 +103,8 @@ def _oldest_format(record: Record) -> int:
     steps, network = record.preprocessor, record.architecture
     if steps.schema is not None and steps.schema.layout is not None and steps.schema.layout.skipped:
         return 3
+    if network.module is not None and network.module.needs_format_3:
+        return 3
     named_in_1 = {name_of("features", steps.features), network.activation} <= _NAMES_OF_FORMAT_1
     fits_1 = named_in_1 and network.posterior == "diagonal" and steps.fits_format_1
     return record.certificate.format_version if fits_1 else 2
@@ -117,6 +119,7 @@ def _write_network(architecture: Architecture) -> dict[str, Any]:
     """Only the keys that this kind of network has a use for."""
     saved = encode(architecture)
     if architecture.module is not None:
+        saved["module"] = encode(architecture.module.to_json())
         return {name: saved[name] for name in ("sizes", "bias", "train_std", "posterior", "module")}
     if architecture.posterior == "diagonal":
         return {name: saved[name] for name in ("sizes", "activation", "bias", "train_std")}

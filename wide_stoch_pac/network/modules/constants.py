@@ -83,8 +83,18 @@ def build_watched(source: object) -> tuple[nn.Module, set[str]]:
     return module, {digest(each) for each in held_tensors(module) if origins.made(each)}
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #f8d04ce3
+def _distinct_along(table: Tensor, axis: int) -> Tensor:
+    """The table without the slices that repeat another, unless it has few values in all."""
+    if len(table.unique()) <= FEW:
+        return table
+    places = {part.numpy().tobytes(): place for place, part in enumerate(table.unbind(axis))}
+    return table.index_select(axis, torch.tensor(sorted(places.values())))
+
+
 def _recurs_along(table: Tensor, axis: int) -> bool:
     length, unexplained = table.shape[axis], set()
+    if _distinct_along(table, axis).shape[axis] < max(5, min(length, 6)):  # so short a line would obey any rule
+        return False
     for lines in table.movedim(axis, -1).reshape(-1, length).split(1 + 2**16 // length):
         stretches = lines.unfold(1, min(6, (length + 1) // 2), 1)
         residual = torch.linalg.svdvals(stretches)[:, -1] / stretches.shape[1] ** 0.5
@@ -97,9 +107,8 @@ def _recurs_along(table: Tensor, axis: int) -> bool:
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #42a0a1fe
 def _repeats(table: Tensor) -> bool:
-    for axis in range(table.ndim) if len(table.unique()) > FEW else ():
-        distinct = {part.numpy().tobytes(): place for place, part in enumerate(table.unbind(axis))}
-        table = table.index_select(axis, torch.tensor(sorted(distinct.values())))
+    for axis in range(table.ndim):
+        table = _distinct_along(table, axis)
     entries = table.float().numpy().ravel()
     shuffled = frozen_stream("constants", 0).permutation(entries)
     return 2 * len(zlib.compress(entries.tobytes())) < len(zlib.compress(shuffled.tobytes()))
@@ -116,7 +125,7 @@ def follows_a_rule(constant: Tensor) -> bool:
     by_diagonals = table.ndim == 2 and min(table.shape) > 2 and torch.equal(table[1:, 1:], table[:-1, :-1])
     if by_diagonals and follows_a_rule(table[0]) and follows_a_rule(table[:, 0]):
         return True
-    return any(_recurs_along(table, axis) for axis, size in enumerate(table.shape) if size > 4) or _repeats(table)
+    return any(_recurs_along(table, axis) for axis in range(table.ndim)) or _repeats(table)
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #5dd1a01d
 def only_selects(constant: Tensor) -> bool:
