@@ -66,6 +66,7 @@ def test_repeated_items_are_counted_however_they_are_joined(tmp_path):
         "12 of its 24": Jittered(X) + Jittered(X.clone()),
         "3 of its 6": ImageFolder(tmp_path) + ImageFolder(str(tmp_path), transform=lambda x: x.rotate(9)),
         "1 of its 3": DataLoader(one, sampler=SubsetRandomSampler([1, 5, 1])),
+        "1 of its 2": Subset({"a": (X[0], 0), "b": (X[1], 1)}, ["b", "b"]),
         "2 of its 14": DataLoader(Subset(one, torch.tensor([0, -1])) + one),
     }
     for count, dataset in repeating.items():

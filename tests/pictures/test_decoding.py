@@ -117,7 +117,9 @@ def test_a_tiff_says_how_many_bits_it_has_and_which_end_is_white(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("pixels", [GREY * np.uint16(16), GREY.astype(np.int32), (GREY / 9999).astype(np.float32)])
+@pytest.mark.parametrize(
+    "pixels", [GREY.astype(np.uint16) * 16, GREY.astype(np.int32), (GREY / 9999).astype(np.float32)]
+)
 def test_deep_pictures_that_come_out_nearly_black_are_named_once(tmp_path, pixels):
     faint, bright = saved(pixels, tmp_path / "faint.tif"), saved(GREY * np.uint16(257), tmp_path / "bright.tif")
     pictures = Pictures.of([faint, bright, faint])

@@ -10,6 +10,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Hashable, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ def _identities(dataset: Any) -> list[Hashable]:
     """For each item, something that is equal only for the same item."""
     if isinstance(dataset, Subset):
         whole = _identities(dataset.dataset)
-        return [whole[row] if whole else (id(dataset.dataset), int(row)) for row in dataset.indices]
+        with suppress(TypeError, IndexError):  # a Dataset may have keys of its own in place of positions
+            return [whole[row] for row in dataset.indices]
+        return [(id(dataset.dataset), repr(key)) for key in dataset.indices]
     if isinstance(dataset, ConcatDataset):
         return [each for part in dataset.datasets for each in _identities(part)]
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..base.checks import warn
 from .graph import Graph
@@ -155,7 +155,7 @@ def _value(category: str | None) -> float:
 def _number(graph: Graph, numerals: str) -> str:
     """The doubles that a column of numerals spells."""
 
-    def text(value: object) -> str:
+    def text(value: ArrayLike) -> str:
         return graph.constant(value, object)
 
     cells = graph.op("Concat", numerals, text([["0"]]), axis=0)  # an empty batch cannot be split

@@ -113,7 +113,8 @@ def _serialised(model: ModelProto, record: Record, inputs: Inputs) -> bytes:
     model.producer_name, model.producer_version, model.doc_string = PRODUCER, __version__, guarantee(record)
     helper.set_model_props(model, _metadata(record, inputs))
     with suppress(EncodeError):
-        if len(content := model.SerializeToString()) <= _LARGEST:
+        content: bytes = model.SerializeToString()
+        if len(content) <= _LARGEST:
             return content
     raise ValueError("this model is larger than the 2 GB that one ONNX file can hold")
 

@@ -130,6 +130,8 @@ def orientation(picture: Image.Image, any_metadata: bool = False) -> int:
     """From 1 to 8. With `any_metadata`, it is taken from wherever the installed Pillow looks."""
     if not (any_metadata or picture.format == "TIFF"):
         blocks = {key: picture.info[key] for key in ("exif", "Raw profile type exif") if key in picture.info}
+        if not blocks:
+            return 1
         picture = Image.Image()
         picture.info = dict(blocks.items())
     try:
