@@ -92,11 +92,11 @@ def cell_place(unit: str, line: object, name: str, wrong: int = 1, filled: int =
     return f"{unit} {line}, column {name!r}" + f" (and {wrong - 1:,} more of its cells)" * (wrong > 1)
 
 
-def cell_error(column: Series, rows: int | NDArray[np.bool_], cause: str) -> ValueError:
+def cell_error(column: Series, row: int | NDArray[np.bool_], cause: str) -> ValueError:
     """An error that names a cell, or the first of those marked, by its line if the table came from a file."""
-    row, wrong = (rows, 1) if isinstance(rows, int) else (int(rows.argmax()), int(rows.sum()))
+    first, wrong = (int(row.argmax()), int(row.sum())) if isinstance(row, np.ndarray) else (row, 1)
     unit = "line" if column.index.name == "line" else "row"
-    return ValueError(f"{cell_place(unit, column.index[row], str(column.name), wrong, column.count())}: {cause}")
+    return ValueError(f"{cell_place(unit, column.index[first], str(column.name), wrong, column.count())}: {cause}")
 
 
 def is_categorical(column: Series) -> bool:
