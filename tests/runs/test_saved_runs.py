@@ -249,4 +249,4 @@ def test_a_learnt_prior_certified_on_new_rows_verifies_with_a_proviso(originals,
     learnt, (x, y) = load(originals / "learnt"), toy_clusters(100, seed=5)
     certify(learnt.net, learnt.features(x), y, draws=2000).save(tmp_path / "run")
     report = verify(tmp_path / "run", learnt.features(x), y, draws=2000)
-    assert report.passed and "holds only if the prior" in str(report)
+    assert report.passed and "holds only if the starting weights" in str(report)
