@@ -2391,6 +2391,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                       'wide_stoch_pac/network/modules/constants.py'),
                                                           'wide_stoch_pac.network.modules.constants._repeats': ( '4_library/network/modules/constants.html#_repeats',
                                                                                                                  'wide_stoch_pac/network/modules/constants.py'),
+                                                          'wide_stoch_pac.network.modules.constants._size': ( '4_library/network/modules/constants.html#_size',
+                                                                                                              'wide_stoch_pac/network/modules/constants.py'),
                                                           'wide_stoch_pac.network.modules.constants._tensors': ( '4_library/network/modules/constants.html#_tensors',
                                                                                                                  'wide_stoch_pac/network/modules/constants.py'),
                                                           'wide_stoch_pac.network.modules.constants.build_watched': ( '4_library/network/modules/constants.html#build_watched',

@@ -61,6 +61,8 @@ GUILTY = {
     "array": lambda: Projected(FITTED, lambda module: torch.as_tensor(module.table), buffer=False),
     "list": lambda: Projected(FITTED.tolist(), lambda module: torch.tensor(module.table), buffer=False),
     "older constructor": lambda: Projected(torch.Tensor(FITTED.tolist())),
+    "in pieces": lambda: Projected(list(map(torch.tensor, FITTED)), lambda own: torch.stack(own.table), buffer=False),
+    "row by row": lambda: Projected(torch.stack(list(map(torch.tensor, FITTED)))),
     "global": lambda: Projected(read=lambda _: TENSOR),
     "sparse": lambda: Projected(TENSOR.to_sparse(), lambda module: module.table.to_dense(), buffer=False),
     "signs": lambda: Projected(TENSOR > 0, lambda module: module.table.float()),

@@ -17,6 +17,7 @@ from torchvision.models.swin_transformer import SwinTransformerBlockV2
 
 from wide_stoch_pac import fit, load, stochastic, verify
 from wide_stoch_pac.base.runtime import torch_stream
+from wide_stoch_pac.network.modules.checks import check_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*enable_nested_tensor")
 
@@ -151,7 +152,7 @@ FAMILIES = {
     "torchvision MobileNet": (partial(models.MobileNetV2, 2, 0.25, [[2, 16, 2, 2]]), PHOTO),
     "torchvision ViT": (partial(models.VisionTransformer, 32, 8, 1, 2, 8, 8, num_classes=2), PHOTO),
     "torchvision Swin V2": (
-        partial(models.SwinTransformer, [4, 4], 8, [2], [2], [4, 4], num_classes=2, block=SwinTransformerBlockV2),
+        partial(models.SwinTransformer, [4, 4], 8, [2], [2], [7, 7], num_classes=2, block=SwinTransformerBlockV2),
         PHOTO,
     ),
     "timm ResNet, blurred": from_timm("resnetblur18", layers=(1, 1, 1, 1), channels=(8, 8, 8, 8)),
@@ -187,6 +188,7 @@ def test_a_module_starts_afresh_and_is_one_function(name):
     build, shape = TABLE[name]
     x = rows_of(shape, 4)
     net, used = stochastic(build, x), stochastic(with_a_past(build, x), x)
+    assert not used.plan.kept or not check_module(used, x.flatten(1).float())  # no doubt about its constants
     assert net.prior_digest() == used.prior_digest() and net.sizes[-1] == 2
 
     drawn = net.draw(torch_stream("test", 0))

@@ -21,11 +21,17 @@ from .copying import as_module
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #db12a979
 FEW = 32
+_JOINING = (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
 
 
 def _memory(tensor: Tensor) -> object:
     """What a tensor shares with its views."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
+def _size(tensor: Tensor) -> int:
+    """How many numbers are in that memory."""
+    return tensor.untyped_storage().nbytes() // tensor.itemsize if tensor.layout == torch.strided else tensor.numel()
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -46,9 +52,12 @@ class Origins(TorchDispatchMode):
     ) -> object:
         given = _tensors([args, kwargs])
         before = {_memory(each) for each in given}
-        self.outside += [each for each in given if _memory(each) not in self._from_nothing and each not in self._views]
-        clean = all(self._from_nothing.get(_memory(each), each.numel() <= FEW) for each in given)
-        clean = clean and not any(isinstance(each, torch.UntypedStorage) for each in args)  # as from torch.load
+        foreign = [each for each in given if _memory(each) not in self._from_nothing]
+        self.outside += [each for each in foreign if each not in self._views]
+        if func in _JOINING and len(foreign) > 1 and all(each.numel() <= FEW for each in foreign):
+            self.outside.append(torch.cat([each.flatten() for each in foreign]))  # one table, in pieces
+        few = sum(map(_size, foreign)) <= FEW and not any(isinstance(each, torch.UntypedStorage) for each in args)
+        clean = few and all(self._from_nothing.get(memory, True) for memory in before)
         result = func(*args, **(kwargs or {}))
         for each in _tensors(result):
             if (memory := _memory(each)) in self._from_nothing or memory not in before:
@@ -84,8 +93,8 @@ def build_watched(source: object) -> tuple[nn.Module, set[str]]:
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #f8d04ce3
 def _distinct_along(table: Tensor, axis: int) -> Tensor:
-    """The table without the slices that repeat another, unless it has few values in all."""
-    if len(table.unique()) <= FEW:
+    """The table without the slices that repeat another, unless it has few values, or only whole numbers."""
+    if not table.frac().any() or len(table.unique()) <= FEW:
         return table
     places = {part.numpy().tobytes(): place for place, part in enumerate(table.unbind(axis))}
     return table.index_select(axis, torch.tensor(sorted(places.values())))
