@@ -103,7 +103,7 @@ def test_noise_sorted_by_label_gains_nothing_from_its_row_numbers(cli):
     noise.to_csv("plain.csv", index=False)
     noise.reset_index().reset_index(names="Unnamed: 0").assign(seat=np.arange(100) + 7).to_csv("numbered.csv")
     assert cli("train", "numbered.csv", "--label", 6, *QUICK)[1] == cli("train", "plain.csv", *QUICK)[1]
-    with pytest.warns(UserWarning, match="Column 0 runs like a row number"):
+    with pytest.warns(UserWarning, match="column 0 runs like a row number"):
         run = fit(noise.reset_index().to_numpy()[:, :3], noise.y, prior="learnt", **OPTIONS)
     assert run.summary().startswith("This certificate may be void")
 

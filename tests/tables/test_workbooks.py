@@ -79,7 +79,7 @@ def test_only_the_cells_that_are_used_need_values(saved):
     table = read_for_training(path := saved(A3="#N/A", B3="=1/0", XFD1048576=" "), drop=["site"])
     assert table.x["size"].isna().sum() == 1 and len(table.y) == 6
     run = table.schema, TableEncoder.fit(table.schema(table.x)), "ab"
-    assert len(read_by_schema(path, *run).x) == 6
+    assert len(read_by_schema(saved(A8="#N/A"), *run).x) == 7  # a last row of gaps needs its answer too
     with pytest.raises(ValueError, match="line 4, column 'size': the cell holds the error #NUM!"):
         read_by_schema(saved(A4="#NUM!"), *run)
     assert read_by_schema(path, *run, labelled=True).x["size"].isna().sum() == 2  # as a released run took them

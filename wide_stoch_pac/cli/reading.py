@@ -37,7 +37,7 @@ def _dialect(args: Namespace) -> "Dialect":
     from wide_stoch_pac.tables.sheets import Dialect
 
     skip: list[int] = []
-    for text in ",".join(getattr(args, "skip_line", None) or ()).replace(",", " ").split():
+    for text in ",".join(args.skip_line or ()).replace(",", " ").split():
         if not (found := re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", text)) or int(found[1]) > int(found[2] or found[1]):
             raise ValueError(f"--skip-line takes a line's number, or a range such as 1-3, and not {text!r}")
         skip += range(int(found[1]), int(found[2] or found[1]) + 1)

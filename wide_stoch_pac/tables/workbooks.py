@@ -42,6 +42,7 @@ class _FilledCells:
 
     def add(self, line: int, place: int, value: object, is_error: bool = False) -> None:
         if is_error:
+            self.rows[line][place] = np.nan
             if value != "#N/A":
                 self.unreadable[line, place] = f"the cell holds the error {value}; correct it or leave it empty"
         elif value is not None and (not isinstance(value, str) or value.strip()):
