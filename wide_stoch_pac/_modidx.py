@@ -2183,6 +2183,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'wide_stoch_pac/network/activations.py'),
                                                     'wide_stoch_pac.network.activations._OnAnyDevice.__call__': ( '2_beyond/activations.html#_onanydevice.__call__',
                                                                                                                   'wide_stoch_pac/network/activations.py'),
+                                                    'wide_stoch_pac.network.activations._OnAnyDevice.on': ( '2_beyond/activations.html#_onanydevice.on',
+                                                                                                            'wide_stoch_pac/network/activations.py'),
                                                     'wide_stoch_pac.network.activations._Quadrature': ( '2_beyond/activations.html#_quadrature',
                                                                                                         'wide_stoch_pac/network/activations.py'),
                                                     'wide_stoch_pac.network.activations._Quadrature.__call__': ( '2_beyond/activations.html#_quadrature.__call__',

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-
 from pretend_gpu import pretend_gpu
 
 

@@ -1,7 +1,6 @@
 """The pretend GPU's random generators."""
 
 import torch
-
 from gpu_memory import GPU
 
 _CPUGenerator = torch.Generator

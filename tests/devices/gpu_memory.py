@@ -12,9 +12,10 @@ GPU = torch.device("cuda", 0)
 def storage_of(tensor):
     """The storage, seen through `vmap`, or None for a sparse or a lazy tensor."""
     try:
-        return torch.func.debug_unwrap(tensor).untyped_storage()
+        return tensor.untyped_storage()
     except (RuntimeError, ValueError):
-        return None
+        inner = torch.func.debug_unwrap(tensor)
+        return None if inner is tensor else storage_of(inner)
 
 
 def on_gpu(tensor):

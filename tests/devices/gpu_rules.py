@@ -1,7 +1,7 @@
 """The ways in which CUDA differs from a CPU, one function for each, with its source in PyTorch.
 
 A rule is given a `Call` that runs on the pretend GPU, and a function that carries the call out. It may refuse the call,
-change its arguments, or change its result. No rule here was taken from a run on a real GPU; `make gpu` tries them there.
+change its arguments, or change its result. None was taken from a run on a real GPU; `make gpu` tries most there.
 """
 
 import re

@@ -10,13 +10,12 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
-
 from gpu_generator import GPUGenerator
 from gpu_memory import GPU, mark, on_gpu, storage_of, tensors_in
 from gpu_rules import RULES, Call, generator_on_the_same_device, one_device
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
 _DEVICE_NAMES = (str, torch.device)
 

@@ -133,19 +133,24 @@ def quadrature_moments(
 class _OnAnyDevice:
     module: nn.Module
 
+    def on(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        there = all(part.device == device for part in (*self.module.parameters(), *self.module.buffers()))
+        return self.module if there else copy.deepcopy(self.module).to(device)
+
     def __call__(self, y: Tensor) -> Tensor:
-        there = all(part.device == y.device for part in (*self.module.parameters(), *self.module.buffers()))
-        result: Tensor = (self.module if there else copy.deepcopy(self.module).to(y.device))(y)
-        return result
+        return self.on(y.device)(y)
 
 
 def _portable(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    if isinstance(function, nn.Module) and [*function.parameters(), *function.buffers()]:
+        return _OnAnyDevice(function)
     return function
 
 
 def given_function(activation: Activation) -> Callable[[Tensor], Tensor]:
-    """The function or the module from which the activation was made."""
-    return activation.function.module if isinstance(activation.function, _OnAnyDevice) else activation.function
+    """The function or the module from which the activation was made, on the CPU as a drawn network is."""
+    function = activation.function
+    return function.on(torch.device("cpu")) if isinstance(function, _OnAnyDevice) else function
 
 # %% ../../nbs/2_beyond/03_activations.ipynb #bbe85990
 def check_elementwise(function: Callable[[Tensor], Tensor]) -> None:
