@@ -1,9 +1,11 @@
 """Ordinary modules are accepted, start afresh, and are one function however they are called."""
 
 import copy
+import json
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +20,7 @@ from torchvision.models.swin_transformer import SwinTransformerBlockV2
 from wide_stoch_pac import fit, load, stochastic, verify
 from wide_stoch_pac.base.runtime import torch_stream
 from wide_stoch_pac.network.modules.checks import check_module
+from wide_stoch_pac.network.modules.conversion import module_at_prior
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*enable_nested_tensor")
 
@@ -259,8 +262,8 @@ QUICK = {"prior_epochs": 6, "prior_lr": 0.05, "epochs": 1, "device": "cpu"}
 
 
 def sequences(rows, seed=0):
-    rng = np.random.default_rng(seed)
-    y = rng.integers(2, size=rows)
+    rng = np.random.RandomState(seed)
+    y = rng.randint(2, size=rows)
     return (rng.normal(size=(rows, 4, 4)) + 2 * y[:, None, None] - 1).astype(np.float32), y
 
 
@@ -315,3 +318,31 @@ def test_the_layers_that_act_otherwise_in_training_verify(name, tmp_path):
     with torch.no_grad():
         assert np.array_equal(own(x).argmax(1), run.predict(x))
     assert np.array_equal(own.requires_grad_()(x).argmax(1), run.predict(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_run_from_before_format_3_keeps_the_kernels_that_it_was_counted_with():
+    build, x = TABLE["TransformerEncoder, padded"][0], rows_of(STEPS, 8)
+    net, padded_steps = stochastic(build, x), {}
+    for unfused in (True, False):
+        layout = replace(net.architecture(), module=replace(net.plan, unfused=unfused))
+        with torch.no_grad():
+            padded_steps[unfused] = module_at_prior(layout, net.tensors(), build)[0](x)[padding(x)]
+    assert padded_steps[True].all() and not padded_steps[False].any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_part_is_refused_only_if_it_has_weights():
+    x = rows_of(ROW, 4)
+    assert stochastic(nn.Sequential(torch.jit.trace(nn.Tanh(), x), nn.Linear(4, 2)), x).sizes == (4, 4, 2)
+    for module in (traced := torch.jit.trace(nn.Linear(4, 4), x), nn.Sequential(traced, nn.Linear(4, 2))):
+        with pytest.raises(ValueError, match="hides its layers"):
+            stochastic(module, x)
+
+
+def test_a_saved_run_of_one_probability_opens_whole():
+    folder, (x, y) = Path(__file__).parents[1] / "format_3" / "one_probability", sequences(200)
+    stated, build = json.loads((folder / "certificate.json").read_text()), ENDINGS["one probability"][0]
+    run = load(folder, model=build, device="cpu")
+    assert run.record.to_json()["network"] == stated["network"]
+    assert verify(folder, x, y, model=build).certificate.errors == run.certificate.errors

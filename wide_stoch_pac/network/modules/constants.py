@@ -42,7 +42,7 @@ class Origins(TorchDispatchMode):
     """Lists in `outside` the tensors that operations were given, and that are neither `known` nor their results."""
 
     def __init__(self, known: Iterable[Tensor] = ()) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.outside: list[Tensor] = []
         self._views: set[Tensor] = set()  # of outside tensors
         self._from_nothing = dict.fromkeys(map(_memory, known), True)

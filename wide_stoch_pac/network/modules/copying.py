@@ -39,8 +39,7 @@ def as_module(source: object) -> nn.Module:
 def _unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else _unwrapped(inner)
+    return _unwrapped(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
 
 
 def copy_module(module: object) -> nn.Module:
@@ -48,8 +47,12 @@ def copy_module(module: object) -> nn.Module:
     module = _unwrapped(as_module(module))
     if isinstance(module, Model):
         raise ValueError("this network is stochastic already; pass an ordinary module, or give this one to certify")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise ValueError("a scripted or traced module hides its layers; pass the module from which it was made")
+    scripted = [part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)]
+    if module in scripted or any(value.requires_grad for part in scripted for value in part.parameters()):
+        raise ValueError(
+            "a scripted or traced module hides its layers, so their weights can be neither reinitialised nor drawn; "
+            "use the module from which it was made"
+        )
     loose = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
     if any(value.is_leaf and value.requires_grad for value in loose):
         raise ValueError(

@@ -189,7 +189,7 @@ class ModuleNet(Model):
         body = self._copy_body().requires_grad_(False)
         for name in body.drawn:
             body.module.get_parameter(name).copy_(values[f"body.{name}"])
-        head = nn.Linear(*self.sizes[1:], self.has_bias, device="meta")
+        head = nn.Linear(self.sizes[1], self.sizes[2], self.has_bias, device="meta")
         if not self.has_head:
             head.weight = nn.Parameter(self.head.prior_mean.clone(), requires_grad=False)
             return nn.Sequential(body, head)
@@ -221,7 +221,7 @@ class ModuleNet(Model):
         return M, linear(features.square(), self.head.std.to(M.dtype).square().expand_as(self.head.mean))
 
     def gaussian(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """The exact mean M and covariance Q of the scores, given one draw of the body."""
+        """The mean M and covariance Q of the scores, given one draw of the body. Q is exact if the head is random."""
         features, _ = self.feature_moments(x, generator)
         M, V = self.head_law(features)
         if isinstance(self.head, ShapedWeights) and self.sizes[-1] == 2:  # only the contrast is shaped
