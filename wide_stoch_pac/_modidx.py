@@ -3319,6 +3319,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'wide_stoch_pac/saved/facts.py'),
                                             'wide_stoch_pac.saved.facts.RunFacts.to_json': ( '4_library/saved/facts.html#runfacts.to_json',
                                                                                              'wide_stoch_pac/saved/facts.py'),
+                                            'wide_stoch_pac.saved.facts._as_assumption': ( '4_library/saved/facts.html#_as_assumption',
+                                                                                           'wide_stoch_pac/saved/facts.py'),
                                             'wide_stoch_pac.saved.facts._check_facts': ( '4_library/saved/facts.html#_check_facts',
                                                                                          'wide_stoch_pac/saved/facts.py'),
                                             'wide_stoch_pac.saved.facts._too_many': ( '4_library/saved/facts.html#_too_many',

@@ -67,7 +67,7 @@ def test_a_doubt_comes_first_everywhere(grouped, tmp_path):
 def test_the_record_lists_doubts_where_earlier_releases_show_them_too(grouped):
     saved = grouped[1].to_json()
     (doubt,) = saved["doubts"]
-    assert {"topic": "groups", "statement": doubt["statement"]} in saved["trusted"]
+    assert {"topic": "repeated rows", "statement": doubt["statement"]} in saved["trusted"]
     assert fit(*toy_clusters(50), **QUICK).to_json()["doubts"] == []
 
 

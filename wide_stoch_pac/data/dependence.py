@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/4_library/data/dependence.ipynb #407a1602
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -99,9 +100,12 @@ ABOUT_ROW_NUMBERS = (
 
 def row_numbers(used: list[Column], labels: Labels) -> Iterator[Doubt]:
     """A doubt for each column that may give the labels away by its order."""
+    rows = np.zeros(len(labels), bool)  # those that differ from the last, since a run of copies is no batch
+    for each in used:
+        rows |= each.values != np.roll(each.values, 1)
     for each in used:
         name = each.name if isinstance(each.name, str) else ""
-        if may_leak(each.values, labels, name, dates=each.kind == "date", text=each.text):
+        if may_leak(each.values[rows], labels[rows], name, dates=each.kind == "date", text=each.text):
             runs = "runs like a row number, a batch or a time of entry, and the labels are sorted along it"
             yield Doubt("row number", f"column {each.name!r} {runs}", ABOUT_ROW_NUMBERS)
 
@@ -138,7 +142,7 @@ ABOUT_GROUPS = (
 )
 
 
-def _groups(columns: list[Column], used: list[Column], labels: Labels) -> dict[str | int, Doubt]:
+def _groups(columns: list[Column], used: list[Column], labels: Labels) -> list[Doubt]:
     rows, found = _sample(len(labels), 5000), []
     different = rows[distinct(_table(columns, rows))[0]]  # duplicates agree in every column
     for column in columns:
@@ -156,9 +160,9 @@ def _groups(columns: list[Column], used: list[Column], labels: Labels) -> dict[s
             because = f"column {column.name!r} looks like an identifier, but has only {count}"
         else:
             continue
-        found.append((worth, column, because))
-    chosen = [each for each in found if _is_named(each[1])] or sorted(found, key=lambda each: each[0])[:1]
-    return {column.name: Doubt("groups", because, ABOUT_GROUPS) for _, column, because in chosen}
+        found.append((worth, _is_named(column), Doubt("groups", because, ABOUT_GROUPS)))
+    worst = [doubt for *_, doubt in sorted(found, key=lambda each: each[0])[:1]]
+    return [doubt for _, named, doubt in found if named] or worst
 
 # %% ../../nbs/4_library/data/dependence.ipynb #0ac18e1f
 _PROBES, _LEAST_PROBES = 64, 24
@@ -201,6 +205,4 @@ def doubts_about(columns: list[Column], labels: Tensor) -> list[Doubt]:
     indices, used = labels.cpu().numpy(), [column for column in columns if column.kind not in _LEFT_OUT]
     if not columns:
         return []
-    groups = _groups(columns, used, indices)
-    others = [column for column in used if column.name not in groups]
-    return [*(groups.values() or _copies(used, indices)), *row_numbers(others, indices)]
+    return _groups(columns, used, indices) or [*_copies(used, indices), *islice(row_numbers(used, indices), 3)]

@@ -87,6 +87,11 @@ class LabelColumn:
     name: str
     position: int
 
+# %% ../../nbs/4_library/saved/facts.ipynb #a95d0cf5
+def _as_assumption(doubt: Doubt) -> Assumption:
+    dependent = doubt.topic in ("groups", "copies", "near copies")
+    return Assumption("repeated rows" if dependent else doubt.topic, doubt.statement)
+
 # %% ../../nbs/4_library/saved/facts.ipynb #29c76cc2
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
@@ -120,7 +125,7 @@ class RunFacts:
     def to_json(self) -> dict[str, Any]:
         saved = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("journal", "extra")}
         saved |= {"data": self.data.to_json(), "settings": dict(self.settings), "versions": dict(self.versions)}
-        saved["trusted"] = [Assumption(item.topic, item.statement) for item in (*(self.doubts or ()), *self.trusted)]
+        saved["trusted"] = [*map(_as_assumption, self.doubts or ()), *self.trusted]
         if self.doubts is None:
             del saved["doubts"]
         return {**encode(saved), **({"journal": self.journal.to_json()} if self.journal else {}), **self.extra}
