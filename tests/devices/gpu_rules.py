@@ -1,4 +1,4 @@
-"""The ways in which CUDA differs from a CPU, one function for each, with its source in PyTorch.
+"""The ways in which CUDA differs from a CPU, one function for each, with where it comes from.
 
 A rule is given a `Call` that runs on the pretend GPU, and a function that carries the call out. It may refuse the call,
 change its arguments, or change its result. None was taken from a run on a real GPU; `make gpu` tries most there.
@@ -55,9 +55,9 @@ _TAKES_A_CPU_NUMBER = re.compile(
 
 
 def one_device(call, strays):
-    """An operation's tensors share a device, but arithmetic may read a CPU tensor with no axes (TensorIterator.cpp).
+    """An operation's tensors share a device, but arithmetic may read a CPU tensor with no axes (TensorIterator.h).
 
-    A CPU tensor may index a GPU's, and not the other way round (TensorAdvancedIndexingUtils.h). `strays` are the CPU
+    A CPU tensor may index a GPU's, and not the other way round (torch's own error). `strays` are the CPU
     tensors of a call that also has some on the GPU.
     """
     first = call.args[0] if call.args else None
@@ -111,7 +111,7 @@ def no_numpy(call, proceed):
 
 @applies_to("matmul __matmul__ __rmatmul__ mm bmm mv dot addmm linear")
 def no_products_of_integers(call, proceed):
-    """cuBLAS multiplies floating-point matrices only (native/cuda/Blas.cpp)."""
+    """cuBLAS multiplies floating-point matrices only (known behaviour)."""
     if not (call.args[0].is_floating_point() or call.args[0].is_complex()):
         raise RuntimeError(f"{call.name} on CUDA is not implemented for {call.args[0].dtype}")
     return proceed()
@@ -119,7 +119,7 @@ def no_products_of_integers(call, proceed):
 
 @applies_to("embedding embedding_bag index_select gather scatter scatter_ cross_entropy nll_loss __getitem__")
 def a_bad_index_ends_the_process(call, proceed):
-    """A kernel checks its indices by an assertion, after which every call fails (native/cuda/Indexing.cu)."""
+    """A kernel checks its indices by an assertion, after which every call fails (known behaviour)."""
     try:
         return proceed()
     except (IndexError, RuntimeError) as error:
@@ -132,7 +132,7 @@ def a_bad_index_ends_the_process(call, proceed):
 
 @applies_to("lstm gru rnn_tanh rnn_relu")
 def recurrent_gradients_need_training_mode(call, proceed):
-    """In eval mode cuDNN does not keep what a recurrent layer's gradient needs (native/cudnn/RNN.cpp)."""
+    """In eval mode cuDNN does not keep what a recurrent layer's gradient needs (torch's own error)."""
 
     def refuse(gradient):
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
@@ -170,7 +170,7 @@ def _to_ten_bits(tensor):
 
 @applies_to(f"{_CONVOLUTIONS} matmul __matmul__ mm bmm linear")
 def tf32_keeps_ten_bits(call, proceed):
-    """Convolutions round their factors to TF32 by default, and products do if asked (the notes on CUDA semantics)."""
+    """Convolutions round their factors to TF32 by default, and products do if asked (torch.backends.cudnn.conv)."""
     switch = torch.backends.cudnn.conv if call.name.startswith("conv") else torch.backends.cuda.matmul
     if switch.fp32_precision == "tf32":
         call.args = (*map(_to_ten_bits, call.args[:2]), *call.args[2:])

@@ -184,10 +184,10 @@ ACTIVATIONS: Registry[Activation] = Registry("activation")
 
 def as_activation(activation: str | Activation | Callable[[Tensor], Tensor]) -> Activation:
     """An `Activation` from a name, or from a plain function, whose moments then come from quadrature."""
-    if callable(activation):
-        return by_quadrature(activation)
     if not isinstance(activation, str | Activation):
-        raise ValueError(f"activation must be a name, an Activation or a function, not {activation!r}")
+        if not callable(activation):
+            raise ValueError(f"activation must be a name, an Activation or a function, not {activation!r}")
+        return by_quadrature(activation)
     found = ACTIVATIONS[activation]
     check_elementwise(function := _portable(found.function))
     return found if function is found.function else replace(found, function=function)
