@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
+from ..base.doubts import Doubt, suspect
 from ..bounds.charges import Charge
 from ..bounds.chosen_inequality import apply_inequality
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
 from ..certification.arguments import ARGUMENTS
+from ..data.dependence import columns_of, row_numbers
 from ..data.inputs import Examples, is_frame
 from ..data.preprocessing import Preprocessor
 from ..fitting.certifier import Certifier, Progress
@@ -34,13 +36,13 @@ from ..fitting.refusals import check_options
 from ..fitting.search import train_best
 from ..fitting.settings import Settings
 from ..fitting.table_input import ARRAYS, TABLES
-from ..fitting.tuning import identify_data
+from ..fitting.tuning import identify_data, judge_duplicates
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..network.priors import NORMAL
 from ..pictures.collection import Pictures
 from ..runs.run import Run
-from ..saved.facts import Assumption, DataFacts
+from ..saved.facts import Assumption, DataFacts, doubt_of_duplicates
 from ..training.learnt_prior import LEARNT, LearntPrior
 from ..training.objectives import Objective
 from ..training.surrogate_unit import scale_free
@@ -103,7 +105,15 @@ class Survey:
 
     @classmethod
     def of(cls, canonical: Examples, labels: Tensor, classes: Sequence[Label]) -> "Survey":
-        return cls(*identify_data(canonical, labels, classes))
+        facts, known_as = identify_data(canonical, labels, classes)
+        judge_duplicates(facts, canonical, labels)  # which warns
+        return cls(facts, known_as)
+
+
+def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Doubt]:
+    """Raise a doubt for each column that may give the labels away by its order."""
+    columns = [replace(column, kind="date") if column.name in dates else column for column in columns_of(x)]
+    return [suspect(doubt) for doubt in row_numbers(columns, labels.cpu().numpy())]
 
 # %% ../../nbs/4_library/released/fitting.ipynb #46983dd6
 def picture_defaults(x: Examples, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,7 +212,8 @@ def finish(
 ) -> Run:
     """Measure the chosen network, and record how it was made: by all the settings, or by the named `options`."""
     argument = ARGUMENTS[chosen.settings.predictor]
-    return Certifier(argument, classes, data, charges, tuple(trusted), options).certify(chosen, progress)
+    repeats = [doubt] if (doubt := doubt_of_duplicates(data)) else []
+    return Certifier(argument, classes, data, charges, (*repeats, *trusted), options).certify(chosen, progress)
 
 
 class Watch(Monitor):

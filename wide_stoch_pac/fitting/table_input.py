@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #6f84738c
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -16,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
-from ..base.doubts import Assumption, Doubt, suspect
-from ..data.dependence import columns_of, doubts_about, row_numbers
+from ..base.doubts import Assumption, suspect
+from ..data.dependence import columns_of, doubts_about
 from ..data.inputs import Examples, is_frame
 from ..data.known_sets import recognise_table
 from ..data.preprocessing import Preprocessor
@@ -34,12 +33,6 @@ def examine(data: Data, given: object = None) -> Data:
     """The data, with any doubt that its rows raise. `given` is the table that its schema read them from."""
     doubts = doubts_about(columns_of(data.examples, data.schema, given), data.labels)
     return replace(data, assumptions=(*data.assumptions, *map(suspect, doubts)))
-
-
-def warn_of_row_numbers(x: Examples, labels: Tensor, dates: Collection[str] = ()) -> list[Doubt]:
-    """Raise a doubt for each column that may give the labels away by its order."""
-    columns = [replace(column, kind="date") if column.name in dates else column for column in columns_of(x)]
-    return [suspect(doubt) for doubt in row_numbers(columns, labels.cpu().numpy())]
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #66697725
 class ArrayInput(InputKind):
