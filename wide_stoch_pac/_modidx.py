@@ -2383,6 +2383,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                          'wide_stoch_pac/network/modules/constants.py'),
                                                           'wide_stoch_pac.network.modules.constants.Origins.__torch_dispatch__': ( '4_library/network/modules/constants.html#origins.__torch_dispatch__',
                                                                                                                                    'wide_stoch_pac/network/modules/constants.py'),
+                                                          'wide_stoch_pac.network.modules.constants.Origins._sources_of': ( '4_library/network/modules/constants.html#origins._sources_of',
+                                                                                                                            'wide_stoch_pac/network/modules/constants.py'),
                                                           'wide_stoch_pac.network.modules.constants.Origins.made': ( '4_library/network/modules/constants.html#origins.made',
                                                                                                                      'wide_stoch_pac/network/modules/constants.py'),
                                                           'wide_stoch_pac.network.modules.constants._distinct_along': ( '4_library/network/modules/constants.html#_distinct_along',

@@ -54,6 +54,13 @@ def by_halves():
     return Projected(table)
 
 
+def by_numbers():
+    table = torch.zeros(80, 2)
+    for place, value in np.ndenumerate(FITTED):
+        table[place] = float(value)
+    return Projected(table)
+
+
 READY = Projected(TENSOR)
 GUILTY = {
     "buffer": lambda: Projected(TENSOR.clone()),
@@ -68,6 +75,7 @@ GUILTY = {
     "signs": lambda: Projected(TENSOR > 0, lambda module: module.table.float()),
     "fitted while it is built": lambda: Projected(torch.from_numpy(X).T @ torch.eye(2)[Y]),
     "copied in": by_halves,
+    "number by number": by_numbers,
     "checkpoint": from_checkpoint(torch_bytes, lambda stored: torch.load(io.BytesIO(stored))),
     "safetensors": from_checkpoint(safetensors.torch.save, safetensors.torch.load),
     "copy of an instance": lambda: copy.deepcopy(READY),

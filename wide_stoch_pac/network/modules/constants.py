@@ -45,30 +45,37 @@ class Origins(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.outside: list[Tensor] = []
         self._views: set[Tensor] = set()  # of outside tensors
-        self._from_nothing = dict.fromkeys(map(_memory, known), True)
+        # For each result, the outside memory that went into it and its size, or None if that exceeds a few numbers.
+        self._sources: dict[object, dict[object, int] | None] = {_memory(each): {} for each in known}
+
+    def _sources_of(self, given: Iterable[Tensor]) -> dict[object, int] | None:
+        found: dict[object, int] = {}
+        for each in given:
+            if (own := self._sources.get(_memory(each), {_memory(each): _size(each)})) is None:
+                return None
+            found |= own
+        return found if sum(found.values()) <= FEW else None
 
     def __torch_dispatch__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
         given = _tensors([args, kwargs])
-        before = {_memory(each) for each in given}
-        foreign = [each for each in given if _memory(each) not in self._from_nothing]
+        before, foreign = set(map(_memory, given)), [each for each in given if _memory(each) not in self._sources]
         self.outside += [each for each in foreign if each not in self._views]
         if func in _JOINING and len(foreign) > 1 and all(each.numel() <= FEW for each in foreign):
             self.outside.append(torch.cat([each.flatten() for each in foreign]))  # one table, in pieces
-        few = sum(map(_size, foreign)) <= FEW and not any(isinstance(each, torch.UntypedStorage) for each in args)
-        clean = few and all(self._from_nothing.get(memory, True) for memory in before)
-        result = func(*args, **(kwargs or {}))
+        loaded = any(isinstance(each, torch.UntypedStorage) for each in args)  # as by torch.load
+        sources, result = None if loaded else self._sources_of(given), func(*args, **(kwargs or {}))
         for each in _tensors(result):
-            if (memory := _memory(each)) in self._from_nothing or memory not in before:
-                self._from_nothing[memory] = clean
+            if (memory := _memory(each)) in self._sources or memory not in before:
+                self._sources[memory] = sources
             else:
                 self._views.add(each)
         return result
 
     def made(self, tensor: Tensor) -> bool:
         """Was this tensor computed from nothing but a few numbers?"""
-        return self._from_nothing.get(_memory(tensor), False)
+        return self._sources.get(_memory(tensor)) is not None
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #91756974
 def digest(tensor: Tensor) -> str:
