@@ -196,6 +196,14 @@ def test_a_module_that_is_handed_out_refuses_the_rows_that_it_saw(run, route):
         certify(stochastic(module, pretrained=True), X, Y)
 
 
+def test_it_refuses_them_as_a_feature_map_too(run):
+    body, small = run.module()[0], {"width": 4, "epochs": 1, "draws": 60}
+    with pytest.raises(ValueError, match="trained on some of these rows"):
+        fit(X, Y, features=body, **small)
+    with pytest.raises(ValueError, match="trained on some of these rows"):
+        certify(fit(X + 1, Y, features=body, **small).net, X, Y, features=body)
+
+
 def test_it_remembers_after_saving_and_forgets_with_its_weights(run, tmp_path, monkeypatch):
     run.save(tmp_path / "run")
     monkeypatch.setattr(memory, "_BY_WEIGHTS", {})  # as in a new process

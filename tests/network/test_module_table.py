@@ -254,10 +254,10 @@ ENDINGS = {
     "every step, then a vote": (ending(lambda head, s: head(s).softmax(2).mean(1)), False, highest),
     "temperature": (ending(lambda head, s: last(head, s) / 0.5), False, highest),
     "convolution": (ending(lambda head, s: head(s.mT).amax(2), partial(nn.Conv1d, 6, 2, 1)), False, highest),
-    "parametrised": (ending(last, lambda: parametrizations.spectral_norm(nn.Linear(6, 2))), False, highest),
+    "parametrised": (ending(last, lambda: parametrizations.orthogonal(nn.Linear(6, 2))), False, highest),
     "tied": (tied, False, highest),
 }
-EXPORTED = ("features first", "one probability", "parametrised")  # the others differ in nothing that an export sees
+EXPORTED = ("one probability", "parametrised")  # the others differ in nothing that an export sees
 QUICK = {"prior_epochs": 6, "prior_lr": 0.05, "epochs": 1, "device": "cpu"}
 
 
@@ -318,6 +318,12 @@ def test_the_layers_that_act_otherwise_in_training_verify(name, tmp_path):
     with torch.no_grad():
         assert np.array_equal(own(x).argmax(1), run.predict(x))
     assert np.array_equal(own.requires_grad_()(x).argmax(1), run.predict(x))
+
+
+def test_a_transformer_with_a_mask_of_its_own_is_exported(tmp_path):
+    x, y = sequences(40)
+    run = fit(x, y, model=TABLE["TransformerEncoder, additive mask"][0], predictor="fixed", networks=1, **QUICK)
+    assert run.export(tmp_path / "model.onnx", x=x).margin_used < 0.5
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -147,17 +147,17 @@ def mark_trained(net: Model, drawn: nn.Module | None, certified: ArrayLike = ())
 
 # %% ../../nbs/4_library/certification/leakage.ipynb #6be925d7
 def check_new_to(hashes: NDArray[np.int64], x: Examples) -> None:
-    """Raise a ValueError if pretrained weights, which saw the rows with these hashes, saw any of x."""
+    """Raise a ValueError if trained weights, which saw the rows with these hashes, saw any of x."""
     if not len(hashes):
         return
     forms = np.stack(hash_variants(x))
     if (matches := np.isin(forms, hashes).any(0)).any():
         because = "the module's weights come from a run that was trained on some of these rows"
-        advice = "Leave out pretrained=True, or use data that is new to it throughout."
+        advice = "Start from fresh weights, or use data that is new to it throughout."
         if len(np.unique(forms[0, matches])) == matches.sum():
             raise ValueError(
                 f"{because}, which voids a certificate ({matches.sum():,} were recognised). {advice} If they equal "
-                "its rows only by chance, use stochastic, and then certify with unseen=True"
+                "its rows only by chance, train in a loop of your own, and certify with unseen=True"
             )
         suspect(Doubt("pretrained", because, f"{advice} If they equal its rows only by chance, the certificate holds."))
 

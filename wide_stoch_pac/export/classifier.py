@@ -6,15 +6,17 @@
 __all__ = ['label_array', 'classifier_graph']
 
 # %% ../../nbs/4_library/export/classifier.ipynb #91ad951d
+import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..bounds.statements import Label
 from ..data.inputs import Examples
@@ -48,6 +50,31 @@ def _activation(graph: Graph, function: Callable[[Tensor], Tensor], x: str, rows
             return graph.op(operation, x)
     return graph.embed(trace(function, rows, "the activation"), x)
 
+# %% ../../nbs/4_library/export/classifier.ipynb #4805939d
+class _Stored(nn.Module):
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("value", value.detach().clone())
+
+    def forward(self) -> Tensor:
+        return self.get_buffer("value")
+
+
+def _not_causal(part: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
+    hint, place = ("is_causal", 3) if isinstance(part, nn.TransformerEncoder) else ("tgt_is_causal", 6)
+    return args, named if len(args) > place else named | {hint: bool(named.get(hint))}
+
+
+def _traceable(body: Body) -> Body:
+    body = copy.deepcopy(body)
+    for part in list(body.modules()):
+        if is_parametrized(part):
+            lists = cast(nn.ModuleDict, part.parametrizations)
+            lists.update({name: _Stored(getattr(part, name)) for name in lists})
+        if type(part) in (nn.TransformerEncoder, nn.TransformerDecoder):
+            part.register_forward_pre_hook(_not_causal, with_kwargs=True)
+    return body
+
 # %% ../../nbs/4_library/export/classifier.ipynb #c7d3ad38
 def _layers(graph: Graph, module: nn.Module, x: str, rows: Tensor, any_batch: bool) -> str:
     """The module's output for the input x, of which `rows` are two examples."""
@@ -59,7 +86,7 @@ def _layers(graph: Graph, module: nn.Module, x: str, rows: Tensor, any_batch: bo
         weights = (graph.constant(value.detach().numpy(), np.float32) for value in module.parameters())
         return graph.op("Gemm", x, *weights, transB=1)
     if isinstance(module, Body):
-        return graph.embed(trace(module, rows, "the module", any_batch=any_batch), x)
+        return graph.embed(trace(_traceable(module), rows, "the module", any_batch=any_batch), x)
     if isinstance(module, Joined):
         passed = graph.op("Mul", x, graph.constant(module.factor, np.float32))
         return graph.op("Concat", _layers(graph, module.nodes, x, rows, any_batch), passed, axis=1)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base.checks import warn
 from ..base.doubts import gathering_doubts, suspect
@@ -21,6 +21,7 @@ from ..bounds.inequalities import Inequality
 from ..bounds.statements import Label
 from wide_stoch_pac.certification.leakage import (
     can_recognise_rows,
+    check_new_to,
     check_prior_unchanged,
     check_unseen,
     plain_copy,
@@ -38,6 +39,7 @@ from .posterior import Candidate
 from .settings import Settings
 from .table_input import examine
 from ..network.model import Model
+from ..network.modules.memory import rows_seen_by
 from ..network.modules.net import ModuleNet
 from ..report.assumptions import about_the_split
 from ..runs.run import Run
@@ -153,6 +155,8 @@ def certify(
             f"certify needs a StochasticNet, or what stochastic(module) returned, not {type(net).__name__}"
         )
     plan = _plan(net, x, y, options)
+    if isinstance(features, nn.Module) and not unseen:
+        check_new_to(rows_seen_by(features), plan.data.examples)
     chosen, certifier = _as_candidate(net, plan), plan.candidates[0].certifier
     unchecked = _guard(net, chosen.net, plan.data.examples, chosen.x, plan.data.labels, unseen)
     certifier = replace(certifier, assumptions=(*unchecked, *certifier.assumptions), recorded=options)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from numbers import Real
 
 import numpy as np
+from torch import nn
 
 from ..bounds.chosen_inequality import apply_inequality
 from ..certification.leakage import check_new_to
@@ -84,6 +85,8 @@ def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int
     _check_posterior(settings)
     if settings.pretrained:
         check_new_to(rows_seen_by(as_module(settings.model)), x)
+    if isinstance(settings.features, nn.Module):
+        check_new_to(rows_seen_by(settings.features), x)
     if isinstance(prior, LearntPrior) and prior.augment:
         if x.ndim < 3:
             raise ValueError("augment distorts images, and these examples are not images")
