@@ -191,6 +191,14 @@ def test_bad_npz_content(tmp_path, arrays, message):
     refused(ValueError, message, read_npz, tmp_path / "a.npz")
 
 
+def test_a_damaged_list_of_arrays_does_not_lose_the_test_set(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=[[1.0]], y=[0], x_test=[[2.0]], y_test=[1])
+    content = bytearray(path.read_bytes())
+    content[content.rindex(b"y.npy") - 13] ^= 1  # the length of its comment, in the archive's directory
+    path.write_bytes(content)
+    refused(ValueError, "not whole", read_npz, path)
+
+
 def test_npz_is_never_unpickled(tmp_path):
     class Marker:
         def __reduce__(self):

@@ -182,6 +182,8 @@ def _load_arrays(path: Path) -> tuple[dict[str, NDArray[Any]], list[str]]:
             parts = {part.filename.removesuffix(".npy"): part for part in archive.infolist()}
             for part in parts.values():
                 archive.open(part).close()  # which compares the two copies of its name
+                if b"PK\1\2" in part.comment:  # a damaged length has swallowed the next entries
+                    raise ValueError("its list of arrays is not whole")
         wanted = {field: parts[found[0]] for field, found in _stored_names(list(parts)).items() if found}
         check_memory(sum(part.file_size for part in wanted.values()), "its arrays")
         return {field: _load_array(archive, part) for field, part in wanted.items()}, list(parts)
