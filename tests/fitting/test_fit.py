@@ -95,7 +95,7 @@ def test_images_are_centred_and_rows_left_alone(run):
         (spoilt(np.inf), Y, {}, "infinite"),
         (X[:7], Y[:7], {}, "at least 8"),
         (X, 0 * Y, {}, "one class"),
-        (X, Y + 0.5, {}, "integer or a string"),
+        (X, Y + 0.5, {}, "look like a measurement"),
         (X, Y, {"classes": [0, 1]}, "label 2 is not among"),
         (X, Y, {"delta": 0}, "delta"),
         (X, Y, {"delta": math.nan}, "delta"),

@@ -136,8 +136,8 @@ _USUAL = {
     "class_weight": "make the mistakes on some classes count for more, as when one is rare",
     "backbone": "for pictures, build on a pretrained model from timm, such as resnet18.a1_in1k",
     "preset": "for small pictures, slower settings that give a lower certificate: best or tightest",
-    "prior_candidates": "how many runs you will have made on this data, if you keep the best; without it, picking "
-    "the best voids the certificate [default: 1]",
+    "prior_candidates": "to keep the best of N runs on this data, give N to each, and unless the predictor is fixed "
+    "also divide --delta-prime by N; otherwise picking the best voids the certificate [default: 1]",
 }
 
 
