@@ -13,7 +13,7 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wi
 
 from wide_stoch_pac import CertifiedClassifier, certify, fit, load, verify
 from wide_stoch_pac.data.datasets import toy_clusters
-from wide_stoch_pac.data.dependence import columns_of, doubts_about, duplicates_are_natural
+from wide_stoch_pac.data.dependence import columns_of, doubts_about
 from wide_stoch_pac.report.page import render_report
 from wide_stoch_pac.saved.checksums import reseal
 
@@ -158,16 +158,18 @@ def test_innocent_data_raises_no_doubt():
     assert [doubts(x, np.asarray(y, int)) for x, y in innocent] == [[]] * len(innocent)
 
 
-def test_duplicates_that_chance_accounts_for_are_kept_and_raise_no_doubt():
+def test_only_the_user_can_say_that_duplicates_are_natural(tmp_path):
     rng = np.random.default_rng(0)
-    x, y = rng.integers(4, size=(300, 4)), rng.integers(2, size=300)
-    with pytest.warns(UserWarning, match="keep them all"):
-        run = fit(x, y, **QUICK)
-    assert run.doubts == () and "Keep duplicates" in run.summary()
-    skewed, rare = rng.geometric(0.7, size=(1000, 8)), np.arange(1000) < 20
-    oversampled = np.r_[np.arange(1000), np.tile(np.arange(20), 10)]
-    for rows, natural in ((np.arange(1000), True), (np.arange(1000) // 2, False), (oversampled, False)):
-        assert duplicates_are_natural(torch.tensor(skewed[rows]), torch.tensor(rare[rows]).long()) == natural
+    x, y = rng.integers(2, size=(150, 5)), rng.integers(2, size=150)
+    for rows in (np.tile(np.arange(150), 4), np.arange(150)):
+        with pytest.warns(UserWarning, match="keep them all.*natural_duplicates=True"):
+            doubted = fit(x[rows], y[rows], **QUICK)
+        assert [doubt.topic for doubt in doubted.doubts] == ["repeated rows"]
+    run = fit(x, y, natural_duplicates=True, **QUICK)
+    assert run.doubts == () and run.certificate == doubted.certificate and "No row was copied" in run.summary()
+    run.save(tmp_path)
+    assert "Verified." in str(verify(tmp_path, x, y, draws=150))
+    assert certify(run.net, x, y, natural_duplicates=True, draws=150).doubts == ()
 
 
 @pytest.mark.filterwarnings("ignore:The network almost never")

@@ -12,18 +12,18 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..base.doubts import Doubt
 from wide_stoch_pac.data.copies import (
     Neighbours,
-    distinct,
-    duplicates_by_chance,
     interpolated,
     measurements,
     near_copies,
 )
 from .groups import Pairs, effective_rows, feature_agreement, label_agreement
+from .hashing import row_hashes
 from .inputs import Examples, is_frame
 from ..tables.identifiers import Labels, Numbers, count_groups, may_leak, may_name_groups
 
@@ -92,9 +92,12 @@ def _sample(rows: int, most: int) -> Labels:
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
 # %% ../../nbs/4_library/data/dependence.ipynb #7bf35c10
+_ONE_OF_EACH = (
+    "keep one row of each group, chosen at random. The guarantee is then about one random row of a new group, so a "
+    "large group counts for no more than a small one."
+)
 ABOUT_ROW_NUMBERS = (
-    "If it only says where a row stands in the file, remove it. If it names a batch whose rows belong together, keep "
-    "one row of each batch."
+    f"If it only says where a row stands in the file, remove it. If it names groups of rows, {_ONE_OF_EACH}"
 )
 
 
@@ -137,14 +140,15 @@ def _agreement(column: Column, used: list[Column], labels: Labels, rows: Labels)
 
 # %% ../../nbs/4_library/data/dependence.ipynb #eba4bb78
 ABOUT_GROUPS = (
-    "Rows that come in groups, such as the visits of one patient, are not independent. If these do, keep one row of "
-    "each group, chosen at random. Deleting the column would only hide the groups."
+    "Rows that come in groups, such as the visits of one patient, are not independent, and deleting the column would "
+    f"only hide that. If these do, {_ONE_OF_EACH}"
 )
 
 
 def _groups(columns: list[Column], used: list[Column], labels: Labels) -> list[Doubt]:
     rows, found = _sample(len(labels), 5000), []
-    different = rows[distinct(_table(columns, rows))[0]]  # duplicates agree in every column
+    hashes = row_hashes(torch.from_numpy(_table(columns, rows)))
+    different = rows[np.unique(hashes, return_index=True)[1]]  # duplicates agree in every column
     for column in columns:
         agreement = _agreement(column, used, labels, rows if _is_named(column) else different)
         if not (agreement or _is_named(column)):
@@ -168,7 +172,7 @@ def _groups(columns: list[Column], used: list[Column], labels: Labels) -> list[D
 _PROBES, _LEAST_PROBES = 64, 24
 _ABOUT_COPIES = (
     "If rows were augmented or oversampled, fit again on the original rows alone; class_weight makes a rare class "
-    "count. If they come in groups, such as the visits of one patient, keep one row of each group."
+    f"count. If they come in groups, such as the visits of one patient, {_ONE_OF_EACH}"
 )
 
 
@@ -190,14 +194,6 @@ def _copies(used: list[Column], labels: Labels) -> Iterator[Doubt]:
             continue
         yield Doubt("near copies", f"about {round(float(share), 1):.0%} of {whose} {sign}", _ABOUT_COPIES)
         return
-
-# %% ../../nbs/4_library/data/dependence.ipynb #8057623f
-def duplicates_are_natural(x: Examples, labels: Tensor) -> bool:
-    """Do these rows repeat as independent rows with few possible values would?"""
-    if not (is_frame(x) or isinstance(x, Tensor)) or np.prod(x.shape[1:]) > _MOST_COLUMNS:
-        return False
-    rows = _sample(len(x), 50_000)
-    return duplicates_by_chance(_table(columns_of(x), rows), labels.cpu().numpy()[rows])
 
 # %% ../../nbs/4_library/data/dependence.ipynb #7ce2e8a1
 def doubts_about(columns: list[Column], labels: Tensor) -> list[Doubt]:

@@ -8,7 +8,6 @@ __all__ = ['Indices', 'Trial', 'run_trial', 'stored_trials', 'compare']
 # %% ../../nbs/4_library/experiments/table_comparison.ipynb #d8570836
 import json
 import time
-import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from itertools import product
@@ -85,10 +84,10 @@ class Trial:
 
 
 def _fixed(x: pd.DataFrame, labels: Indices, seed: int, balanced: bool) -> tuple[Run, FixedCertificate]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*duplicate")  # equal rows are natural in a table of few values
-        weights = "balanced" if balanced else None
-        run = fit(x, labels, predictor="fixed", seed=seed, per_class=balanced, class_weight=weights)
+    weights = "balanced" if balanced else None
+    run = fit(
+        x, labels, predictor="fixed", seed=seed, per_class=balanced, class_weight=weights, natural_duplicates=True
+    )
     assert isinstance(run.certificate, FixedCertificate)
     return run, run.certificate
 

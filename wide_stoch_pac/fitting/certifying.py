@@ -138,6 +138,7 @@ def certify(
     class_weight: str | Mapping[Label, float] | None = None,
     inequality: str | Inequality = "kl",
     charge_tuning: bool = True,
+    natural_duplicates: bool = False,
     unseen: bool = False,
     backbone: str | None = None,
     picture_size: int | Sequence[int] | None = None,

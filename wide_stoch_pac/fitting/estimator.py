@@ -161,6 +161,7 @@ class _Parameters(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     delta_prime: float = 0.01
     prior_candidates: int = 1
     charge_tuning: bool = True
+    natural_duplicates: bool = False
     classes: Sequence[Label] | None = None
     drop: str | Sequence[str] | None = None
     keep: str | Sequence[str] | None = None

@@ -25,7 +25,7 @@ from .posterior import PosteriorTrainer
 from .prior import DescentBuilder, ModuleBuilder, PriorBuilder, TableBuilder
 from .refusals import check_model_options, check_options, objective_of
 from .settings import Settings
-from .tuning import charge_for_tuning, identify_data, judge_duplicates
+from .tuning import about_duplicates, charge_for_tuning, identify_data
 from .unused_options import warn_of_unused
 from ..network.provenance import Provenance
 from ..training.calibration import class_weights
@@ -109,8 +109,7 @@ def _certifiers(
     table_prior = any(isinstance(prior_for(point, data.examples), TablePrior) for point in grid)
     tuning, waived = charge_for_tuning(asked, known_as, table_prior)
     charges = list_charges(declared=asked.prior_candidates, grid=grid[0].search, paid=paid, tuning=tuning)
-    facts = found[forms[0]][0]
-    repeats = judge_duplicates(facts, data.canonical(forms[0]), data.labels) if facts.repetition else ()
+    repeats = about_duplicates(found[forms[0]][0], asked.natural_duplicates)
     argument, assumptions = ARGUMENTS[grid[0].predictor], (*raised_doubts(), *data.assumptions, *repeats, *waived)
     return [Certifier(argument, data.classes, found[form][0], charges, assumptions, label=data.label) for form in forms]
 

@@ -173,6 +173,7 @@ class _Options(_PriorOptions):
     charge_tuning: bool = _option(
         True, "switch", "on data that our defaults were tuned on, multiply K by what that cost"
     )
+    natural_duplicates: bool = _option(False, "switch", "state that equal rows are separate cases, and not copies")
     classes: "Sequence[Label] | None" = _option(None, "labels", "the label set; by default inferred from the labels")
     drop: str | Sequence[str] | None = _option(None, "columns", "a table's columns to leave out")
     keep: str | Sequence[str] | None = _option(None, "columns", "columns to use although they look like identifiers")

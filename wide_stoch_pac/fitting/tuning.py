@@ -10,12 +10,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..base.checks import warn
 from ..base.doubts import Assumption, suspect
 from ..base.names import name_of
 from ..bounds.charges import Charge, tuning_on_pictures, tuning_on_tables
 from ..bounds.statements import Label
-from ..data.dependence import duplicates_are_natural
 from ..data.hashing import RowHashes
 from ..data.inputs import Examples
 from ..data.known_sets import is_table, recognise, recognise_table
@@ -32,15 +30,12 @@ def identify_data(canonical: Examples, labels: Tensor, classes: Sequence[Label])
     return DataFacts.of(hashes, labels, classes), known_as
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #f1a90179
-def judge_duplicates(facts: DataFacts, canonical: Examples, labels: Tensor) -> tuple[Assumption, ...]:
+def about_duplicates(facts: DataFacts, natural: bool) -> tuple[Assumption, ...]:
     """What the record says of the duplicates, if there are enough of them to matter."""
     if (doubt := doubt_of_duplicates(facts)) is None:
         return ()
-    if not duplicates_are_natural(canonical, labels):
-        return (suspect(doubt),)
-    warn(f"{doubt.because}, which chance can account for. {doubt.advice}")
-    statement = f"No row was copied, although {doubt.because}. Keep duplicates that arose naturally."
-    return (Assumption("duplicates", statement),)
+    statement = f"No row was copied or oversampled, as natural_duplicates=True says, although {doubt.because}."
+    return (Assumption("duplicates", statement) if natural else suspect(doubt),)
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #36470a1c
 def _family_name(features: object) -> str:

@@ -19,7 +19,7 @@ from ..bounds.statements import BaseCertificate
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..certification.splitting import hash_for_split
-from ..data.dependence import columns_of, doubts_about, duplicates_are_natural
+from ..data.dependence import columns_of, doubts_about
 from ..data.hashing import RowHashes
 from ..data.inputs import Examples, encode_labels, take
 from ..data.known_sets import recognise, recognise_table
@@ -56,7 +56,7 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
     except ValueError as error:
         yield Check("data", False, f"this is other data: {error}")
         return
-    if (doubt := doubt_of_duplicates(found)) and not duplicates_are_natural(canonical, labels):
+    if (doubt := doubt_of_duplicates(found)) and not run.facts.settings.get("natural_duplicates"):
         yield doubt
     yield from doubts_about(columns_of(canonical, run.preprocessor.schema), labels)
     digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"

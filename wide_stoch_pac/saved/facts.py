@@ -75,7 +75,8 @@ def doubt_of_duplicates(data: DataFacts) -> Doubt | None:
         return None
     advice = (
         "If rows were copied or oversampled, fit again on the data as it was before that. If separate cases merely "
-        "have the same values, the certificate holds: keep them all, since removing them would make it false."
+        "have the same values, the certificate holds: keep them all, since removing them would make it false, and say "
+        "so with natural_duplicates=True (--natural-duplicates)."
     )
     return Doubt("repeated rows", f"{count} are duplicates of another", advice)
 
