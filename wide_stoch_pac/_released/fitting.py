@@ -36,7 +36,7 @@ from ..fitting.refusals import check_options
 from ..fitting.search import train_best
 from ..fitting.settings import Settings
 from ..fitting.table_input import ARRAYS, TABLES
-from ..fitting.tuning import identify_data, judge_duplicates
+from ..fitting.tuning import about_duplicates, identify_data
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..network.priors import NORMAL
@@ -106,7 +106,7 @@ class Survey:
     @classmethod
     def of(cls, canonical: Examples, labels: Tensor, classes: Sequence[Label]) -> "Survey":
         facts, known_as = identify_data(canonical, labels, classes)
-        judge_duplicates(facts, canonical, labels)  # which warns
+        about_duplicates(facts, natural=False)  # which warns
         return cls(facts, known_as)
 
 
