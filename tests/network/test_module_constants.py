@@ -54,6 +54,11 @@ def by_halves():
     return Projected(table)
 
 
+def through_numpy():
+    (table := torch.zeros(80, 2)).numpy()[:] = FITTED
+    return Projected(table)
+
+
 def by_numbers():
     table = torch.zeros(80, 2)
     for place, value in np.ndenumerate(FITTED):
@@ -75,6 +80,7 @@ GUILTY = {
     "signs": lambda: Projected(TENSOR > 0, lambda module: module.table.float()),
     "fitted while it is built": lambda: Projected(torch.from_numpy(X).T @ torch.eye(2)[Y]),
     "copied in": by_halves,
+    "written through NumPy": through_numpy,
     "number by number": by_numbers,
     "checkpoint": from_checkpoint(torch_bytes, lambda stored: torch.load(io.BytesIO(stored))),
     "safetensors": from_checkpoint(safetensors.torch.save, safetensors.torch.load),

@@ -18,8 +18,8 @@ from torchvision import models
 from torchvision.models.swin_transformer import SwinTransformerBlockV2
 
 from wide_stoch_pac import fit, load, stochastic, verify
+from wide_stoch_pac.base.doubts import gathering_doubts, raised_doubts
 from wide_stoch_pac.base.runtime import torch_stream
-from wide_stoch_pac.network.modules.checks import check_module
 from wide_stoch_pac.network.modules.conversion import module_at_prior
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*enable_nested_tensor")
@@ -190,8 +190,9 @@ def test_a_module_starts_afresh_and_is_one_function(name):
     torch.manual_seed(0)
     build, shape = TABLE[name]
     x = rows_of(shape, 4)
-    net, used = stochastic(build, x), stochastic(with_a_past(build, x), x)
-    assert not used.plan.kept or not check_module(used, x.flatten(1).float())  # no doubt about its constants
+    with gathering_doubts():
+        net, used = stochastic(build, x), stochastic(with_a_past(build, x), x)
+        assert not raised_doubts()
     assert net.prior_digest() == used.prior_digest() and net.sizes[-1] == 2
 
     drawn = net.draw(torch_stream("test", 0))

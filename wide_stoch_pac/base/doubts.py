@@ -51,9 +51,9 @@ _RAISED: ContextVar[list[Doubt] | None] = ContextVar("doubts", default=None)
 
 
 @contextmanager
-def gathering_doubts() -> Iterator[None]:
-    """Keep the doubts that are raised within, together with those of any such block around this one."""
-    outer = _RAISED.get()
+def gathering_doubts(apart: bool = False) -> Iterator[None]:
+    """Keep the doubts that are raised within, together with those of any such block around this one, or `apart`."""
+    outer = None if apart else _RAISED.get()
     token = _RAISED.set([] if outer is None else outer)
     try:
         yield
@@ -67,7 +67,7 @@ def raised_doubts() -> tuple[Doubt, ...]:
 
 
 def suspect(doubt: Doubt) -> Doubt:
-    """Warn of a doubt, once, and have it recorded in the run that is being planned."""
+    """Warn of a doubt, once, and have it recorded in the run that is being made."""
     if doubt not in raised_doubts():
         warn(doubt.statement)
         if (raised := _RAISED.get()) is not None:

@@ -7,7 +7,7 @@ __all__ = ['ROUNDING', 'with_allowance', 'Evaluation', 'evaluate_network', 'tall
 
 # %% ../../nbs/4_library/certification/counting.ipynb #d9089ecf
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -58,16 +58,28 @@ class Evaluation:
     predicted: Tensor
     clearance: Tensor
     classes: int
+    overruled: Tensor | None = None  # the rows at which the label wins, but not in what a module returns
 
     def tally(self, margin: float = 1.0) -> Tally:
-        """The rows of each class, and those among them whose clearance does not exceed `margin`."""
-        wrong = self.labels[~(self.clearance > margin)]
+        """The rows of each class, and those among them that are overruled or clear no more than `margin`."""
+        right = self.clearance > margin
+        wrong = self.labels[~right if self.overruled is None else ~right | self.overruled]
         return Tally(*(tuple(rows.bincount(minlength=self.classes).tolist()) for rows in (wrong, self.labels)))
 
     def confusion(self) -> Tensor:
         """Entry (i, j) counts the rows of class i at which class j has the highest score, by however little."""
         cells = self.labels * self.classes + self.predicted
         return cells.bincount(minlength=self.classes**2).view(self.classes, self.classes)
+
+# %% ../../nbs/4_library/certification/counting.ipynb #97d139c1
+def _scores(exact: nn.Module, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores, their allowances, and the labels that the network itself gives."""
+    body = next(exact.children(), None)
+    if isinstance(exact, nn.Sequential) and isinstance(body, Body) and body.wiring.output is None:
+        features, given = body.with_labels(rows)
+        return *with_allowance(exact[1:], features, body_allowance(features)), given
+    scores, allowance = with_allowance(exact, rows, rows.new_zeros(()))
+    return scores, allowance, scores.argmax(1)
 
 # %% ../../nbs/4_library/certification/counting.ipynb #ca4a0608
 def evaluate_network(network: nn.Module, x: Tensor, labels: Tensor) -> Evaluation:
@@ -76,21 +88,23 @@ def evaluate_network(network: nn.Module, x: Tensor, labels: Tensor) -> Evaluatio
     weights = exact.state_dict().values()
     widest, size = max(x.shape[1], *(max(w.shape, default=1) for w in weights)), sum(w.numel() for w in weights)
     block = max(1 << 17, size, widest) // widest  # small, yet worth a pass over the weights
-    predicted, clearance = [], []
+    predicted, clearance, overruled = [], [], []
     with full_precision():
         for rows, truth in zip(tracked(x.split(block), "counting mistakes"), labels[:, None].split(block), strict=True):
             rows = rows.float().double()
-            scores, allowance = with_allowance(exact, rows, rows.new_zeros(()))
+            scores, allowance, given = _scores(exact, rows)
             lead = (scores.gather(1, truth) - scores) / (allowance.gather(1, truth) + allowance)
             least = lead.scatter(1, truth, math.inf).amin(1)
             clearance.append(least.where(rows.sum(1).isfinite() & scores.isfinite().all(1), math.nan))
             predicted.append(scores.argmax(1))
-    return Evaluation(labels.cpu(), torch.cat(predicted).cpu(), torch.cat(clearance).cpu(), scores.shape[1])
+            overruled.append((given != truth[:, 0]) & (predicted[-1] == truth[:, 0]))
+    said, cleared, changed = (torch.cat(each).cpu() for each in (predicted, clearance, overruled))
+    return Evaluation(labels.cpu(), said, cleared, scores.shape[1], changed)
 
 # %% ../../nbs/4_library/certification/counting.ipynb #9769bd12
 def tally_agrees(verdicts: Evaluation, stated: Tally) -> bool:
     """Is `stated` the tally of these rows, class by class, up to rows that lie at the very edge of the margin?"""
-    least, most = verdicts.tally(15 / 16), verdicts.tally(17 / 16)
+    least, most = replace(verdicts, overruled=None).tally(15 / 16), verdicts.tally(17 / 16)
     if stated.predictions != least.predictions:
         return False
     return all(low <= k <= high for low, k, high in zip(least.mistakes, stated.mistakes, most.mistakes, strict=True))

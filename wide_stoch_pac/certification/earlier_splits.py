@@ -35,15 +35,15 @@ _LEAKED = Doubt(
 
 
 @torch.no_grad()
-def check_earlier_splits(net: Model, x: Tensor, labels: Tensor, prior_rows: NDArray[np.int64] | None) -> list[Doubt]:
-    """A doubt if the mistakes on the certified rows avoid those of an earlier split. This split is then remembered."""
+def check_earlier_splits(net: Model, x: Tensor, labels: Tensor, prior_rows: NDArray[np.int64] | None) -> None:
+    """Raise a doubt if the mistakes on the certified rows avoid those of an earlier split, and remember this split."""
     recipe = net.provenance.recipe
     if prior_rows is None or recipe.seed is None:
-        return []
+        return
     rows, some = len(prior_rows) + len(x), slice(None, None, len(x) // 1000 + 1)
     certified = np.delete(np.arange(rows), prior_rows)[some]
     wrong = (net(x[some], torch_stream("earlier splits", 0, x.device)).argmax(1) != labels[some]).cpu().numpy()
     earlier = [split for split in {(rows, recipe.seed, None), *RECENT_SPLITS.copy()} if split[0] == rows]
     RECENT_SPLITS.append((rows, recipe.seed, recipe.data_hash))
-    leaked = any(_rank_sum_score(split_order(*split).argsort()[certified], wrong) > 4 for split in earlier)
-    return [suspect(_LEAKED)] if leaked else []
+    if any(_rank_sum_score(split_order(*split).argsort()[certified], wrong) > 4 for split in earlier):
+        suspect(_LEAKED)

@@ -154,7 +154,7 @@ def check_new_to(hashes: NDArray[np.int64], x: Examples) -> None:
     if (matches := np.isin(forms, hashes).any(0)).any():
         because = "the module's weights come from a run that was trained on some of these rows"
         advice = "Start from fresh weights, or use data that is new to it throughout."
-        if len(np.unique(forms[0, matches])) == matches.sum():
+        if len(np.unique(forms[0, matches])) > 0.9 * matches.sum():
             raise ValueError(
                 f"{because}, which voids a certificate ({matches.sum():,} were recognised). {advice} If they equal "
                 "its rows only by chance, train in a loop of your own, and certify with unseen=True"

@@ -16,6 +16,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from ..base.checks import warn
 from ..base.precision import full_precision
 from ..base.runtime import frozen_stream
 from ..base.stages import tracked
@@ -107,17 +108,19 @@ class CertifiedNetwork:
     """A certificate, the float32 network that it covers, and that network's confusion matrix. All are on the CPU.
 
     The matrix has a row for each true class. A row of data that is right by less than the margin lies on its
-    diagonal, and is a mistake in the certificate.
+    diagonal, and is a mistake in the certificate. So does one of the `overruled`, which a module's last step got wrong.
     """
 
     certificate: FixedCertificate
     network: nn.Sequential
     confusion: Tensor
+    overruled: int = 0
 
 
 def _certified(network: nn.Sequential, x: Tensor, labels: Tensor, template: FixedCertificate) -> CertifiedNetwork:
     evaluation = evaluate_network(network, x, labels)
-    return CertifiedNetwork(replace(template, tally=evaluation.tally()), network.eval(), evaluation.confusion())
+    found, by_head = replace(template, tally=evaluation.tally()), replace(evaluation, overruled=None).tally()
+    return CertifiedNetwork(found, network.eval(), evaluation.confusion(), found.errors - sum(by_head.mistakes))
 
 # %% ../../nbs/4_library/certification/single_draw.ipynb #38bfdc2f
 def _finalists(
@@ -179,7 +182,15 @@ def certify_best_draw(
         finalists = list(_finalists(_as_saved(model), x, labels, template, class_weights))
     if not finalists:
         raise ValueError("no draw has a finite density ratio: the network has diverged, or a std is zero or too small")
-    return min(finalists, key=lambda finalist: _score(finalist.certificate, rows, class_weights))
+    best = min(finalists, key=lambda finalist: _score(finalist.certificate, rows, class_weights))
+    if best.overruled:
+        warn(
+            f"The module's last linear layer is right on {best.overruled:,} rows where what the module returns is "
+            "wrong, so they count as mistakes. run.predict and run.export stop at that layer. Remove a final Sigmoid "
+            "or clamp, which turns large scores into ties; apply a mask or a rule to every batch, with torch.where "
+            "and no `if`, and the module is certified with it."
+        )
+    return best
 
 # %% ../../nbs/4_library/certification/single_draw.ipynb #c66d79bd
 def redraw(model: Model, certificate: FixedCertificate) -> tuple[nn.Sequential, float]:

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/4_library/fitting/certifier.ipynb #b9942029
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..base.doubts import suspect
+from ..base.doubts import gathering_doubts, raised_doubts
 from ..base.runtime import frozen_stream
 from ..bounds.charges import Charge, total
 from ..bounds.statements import Label
@@ -47,14 +47,13 @@ def _calibration(chosen: Candidate, network: nn.Module) -> Calibration:
     return replace(found, slope=found.slope / unit)
 
 # %% ../../nbs/4_library/fitting/certifier.ipynb #153cf30f
-def _about_the_module(net: ModuleNet, x: Tensor) -> Iterator[Assumption]:
-    yield from map(suspect, check_module(net, x))
-    if net.plan.trust_constants:
-        yield Assumption(
-            "constants",
-            "That the module's fixed tables never saw the certified rows is the user's statement "
-            "(trust_constants=True), and was not checked.",
-        )
+def _about_the_module(net: ModuleNet, x: Tensor) -> list[Assumption]:
+    check_module(net, x)
+    stated = (
+        "That the module's fixed tables, and any numbers that it starts from, never saw the certified rows is the "
+        "user's statement (trust_constants=True), and was not checked."
+    )
+    return [Assumption("constants", stated)] if net.plan.trust_constants else []
 
 # %% ../../nbs/4_library/fitting/certifier.ipynb #dd98aae8
 @dataclass(frozen=True, eq=False)
@@ -69,18 +68,20 @@ class Certifier:
     recorded: Collection[str] | None = None
     label: LabelColumn | None = None
 
+    @gathering_doubts()
     def certify(self, chosen: Candidate, progress: Progress | None = None) -> Run:
         """Measure the chosen network, and make a run of it."""
         settings, net = replace(chosen.settings, prior_candidates=total(self.charges)), chosen.net
         trusted = (*self.assumptions, *(_about_the_module(net, chosen.x) if isinstance(net, ModuleNet) else ()))
-        doubts, canonical = doubts_for(trusted, net.provenance), chosen.preprocessor.canonical
-        net.provenance = replace(net.provenance, charges=self.charges, canonical=canonical, doubts=doubts)
         options = MeasurementOptions(**{each.name: getattr(settings, each.name) for each in fields(MeasurementOptions)})
         report = None if progress is None else partial(progress, "certificate")
         found = self.argument.measure(net, chosen.x, chosen.labels, self.classes, options, chosen.weights, report)
         if isinstance(net, ModuleNet) or found.network is not None:  # for the paper's network, a sample will do
             sample = chosen.x if isinstance(net, ModuleNet) else chosen.x[:: len(chosen.x) // 256 + 1]
             mark_trained(net, found.network, np.concatenate(hash_variants(sample)))
+        calibration = None if found.network is None else _calibration(chosen, found.network)
+        doubts, canonical = doubts_for((*trusted, *raised_doubts()), net.provenance), chosen.preprocessor.canonical
+        net.provenance = replace(net.provenance, charges=self.charges, canonical=canonical, doubts=doubts)
         used = replace(settings, delta=float(settings.delta), delta_prime=float(settings.delta_prime)).to_json()
         details = RunFacts(
             sampler=settings.sampler,
@@ -96,7 +97,7 @@ class Certifier:
             label=self.label,
             confusion=found.confusion,
             journal=chosen.journal,
-            calibration=None if found.network is None else _calibration(chosen, found.network),
+            calibration=calibration,
         )
         steps, rows = chosen.preprocessor, chosen.prior_rows
         return Run(net, found.certificate, self.classes, steps, chosen.history, details, rows, found.network)

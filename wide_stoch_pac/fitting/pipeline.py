@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Generator, Tensor
 
+from ..base.doubts import gathering_doubts
 from ..base.runtime import own_settings
 from ..base.stages import NOBODY, Bookmark, Follower, Inputs, followed_by
 from ..certification.earlier_splits import check_earlier_splits
@@ -47,7 +48,7 @@ class Monitor(Follower):
 
     def report(self, stage: str, done: int, total: int) -> None:
         if self.progress is not None:
-            with followed_by(NOBODY):  # whatever the user computes here is no stage of this fit
+            with followed_by(NOBODY), gathering_doubts(apart=True):  # what the user computes is no part of this fit
                 self.progress(stage, done, total)
 
     def bookmark(self, total: int, state: Mapping[str, Tensor], generator: Generator, inputs: Inputs) -> Bookmark:
@@ -63,13 +64,14 @@ class Monitor(Follower):
         for epoch in trainer if self.checkpoint is None else self.checkpoint.follow(trainer):
             self.report(stage, epoch.epoch, epoch.epochs)
             if self.callback is not None and stage == "posterior":
-                with followed_by(NOBODY):
+                with followed_by(NOBODY), gathering_doubts(apart=True):
                     self.callback(epoch)
         if stage == "posterior" and trainer.history and trainer.history[-1].kl > _MOST_NATS_PER_ROW * trainer.m:
             raise DivergenceError.at(trainer.history[-1])
 
 # %% ../../nbs/4_library/fitting/pipeline.ipynb #7950fed4
 @own_settings()
+@gathering_doubts()
 def run_plan(plan: Plan, monitor: Monitor) -> Run:
     """Train the plan's candidates, and certify the best."""
     if monitor.checkpoint is not None:
@@ -77,10 +79,9 @@ def run_plan(plan: Plan, monitor: Monitor) -> Run:
     with followed_by(monitor):
         winner, trained = train_best(plan, monitor.run_trainer)
         warn_of_neglected_classes(trained, plan.data.classes)
-        doubts = check_earlier_splits(trained.net, trained.x, trained.labels, trained.prior_rows)
-        certifier = replace(winner.certifier, assumptions=(*winner.certifier.assumptions, *doubts))
+        check_earlier_splits(trained.net, trained.x, trained.labels, trained.prior_rows)
         steps = plan.data.kind.saved_steps(trained.preprocessor, plan.data)
-        run = certifier.certify(replace(trained, preprocessor=steps), monitor.report)
+        run = winner.certifier.certify(replace(trained, preprocessor=steps), monitor.report)
     if getattr(run.certificate, "argument", None) == "prior" and run.history:
         monitor.note("The first network was the better one, and is kept. The epochs above did not change it.")
     keep_sample(run.drawn, plan.data.examples)

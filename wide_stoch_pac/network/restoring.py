@@ -133,7 +133,7 @@ def _module_agrees(net: ModuleNet) -> bool | None:
     if recipe.name != "normal" or recipe.seed is None or not isinstance(recipe.scale, int | float):
         return None
     module = net.plain_module()
-    reinitialise(module, recipe.seed)
+    reinitialise(module, recipe.seed, trusted=True)  # where its numbers come from was settled when it was made
     return ModuleNet(module, net.plan, recipe, recipe.scale).prior_digest() == net.prior_digest() or None
 
 

@@ -41,6 +41,8 @@ class Output:
     def features(self, output: object, rows: int) -> Tensor:
         """The scores and a one, which keeps the allowance for rounding from vanishing with them."""
         scores = returned_tensors(output)[self.index].reshape(rows, self.width).float()
+        barred = scores == -math.inf  # a class that is masked still loses, and by a margin that can be computed with
+        scores = scores.where(~barred, scores.masked_fill(barred, 0).amin(1, keepdim=True) - 100)
         return torch.cat([scores, torch.ones_like(scores[:, :1])], 1)
 
     def matrix(self) -> Tensor:
@@ -187,6 +189,16 @@ class Body(nn.Module):
             return x.new_zeros(0, self.width)
         features = torch.cat([self.read(rows, values) for rows in x.split(rows_at_once(x))])
         return features.double() if x.dtype == torch.float64 else features
+
+    def with_labels(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For a module with a head of its own: the features, and the highest of the scores that it really returns."""
+        classes, features, labels = head_of(self.module, self.wiring.head).out_features, [], []
+        for rows in x.split(rows_at_once(x)):
+            read, output = capture_head_input(self.module, self.wiring.head, self.wiring.feed(rows))
+            scores = [t for t in returned_tensors(output) if t.shape == (len(rows), classes) and t.is_floating_point()]
+            features.append(read)
+            labels.append(scores[0].argmax(1) if scores else rows.new_full((len(rows),), -1, dtype=torch.long))
+        return torch.cat(features).to(x.dtype), torch.cat(labels)
 
 # %% ../../../nbs/4_library/network/modules/body.ipynb #a9bf32f5
 BODY_ROUNDING = 2.0**-12  # for each feature of a module's body, as a share of their root mean square

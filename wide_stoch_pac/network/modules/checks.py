@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base.checks import first_line
-from ...base.doubts import Doubt
+from ...base.doubts import Doubt, suspect
 from ...base.precision import full_precision
 from ...base.runtime import seeded_global_generators, torch_stream
 from .body import Body, body_allowance, rows_at_once
@@ -30,7 +30,7 @@ _IF_INNOCENT = (
 )
 
 
-def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> list[Doubt]:
+def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> None:
     plan, buffers, doubted = net.plan, {buffer: name for name, buffer in body.module.named_buffers()}, []
     remade = [buffer for buffer, name in buffers.items() if name not in plan.kept]
     with Origins([rows, *body.parameters(), *remade]) as calls:
@@ -53,7 +53,8 @@ def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> list[Doubt]:
             )
         doubted.append(what)
     advice = f"If it was chosen by looking at these rows, choose it on others. {_IF_INNOCENT}"
-    return [Doubt("constants", f"the module relies on {what}, whose origin is unknown", advice) for what in doubted[:1]]
+    if doubted:
+        suspect(Doubt("constants", f"the module relies on {doubted[0]}, whose origin is unknown", advice))
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #a297b9a7
 def _check_no_hidden_statistic(body: Body, rows: Tensor, kept: Sequence[str]) -> None:
@@ -128,11 +129,8 @@ def _check_modes(body: Body, rows: Tensor) -> None:
         )
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #9c5766ae
-def check_module(net: ModuleNet, x: Tensor) -> list[Doubt]:
-    """Raise a ValueError if one draw of the network, tried on a few of the rows x, is no fixed function of a row.
-
-    Returns the doubts that its constants raise.
-    """
+def check_module(net: ModuleNet, x: Tensor) -> None:
+    """Raise a ValueError if one draw of the network, tried on a few of the rows x, is no fixed function of a row."""
     net, stream = net if net.device.type == "cpu" else copy.deepcopy(net).cpu(), torch_stream("module check", 0)
     pool = x[:: len(x) // 256 + 1].cpu()
     rows = torch.cat([x[:: len(x) // 16 + 1].cpu(), pool[(pool == 0).flatten(1).sum(1).argmax(), None]])
@@ -142,10 +140,9 @@ def check_module(net: ModuleNet, x: Tensor) -> list[Doubt]:
         body = cast(Body, cast(nn.Sequential, net.draw(stream))[0])
         if body.wiring.output is None:
             check_ending(body.module, body.wiring.head, body.wiring.feed(rows))
-        doubts = _check_constants(net, body, rows)
+        _check_constants(net, body, rows)
         _check_row_by_row(body, rows, pool[: rows_at_once(pool)])
         _check_modes(body, rows)
         _check_drawn(net, body, rows)
         if not net.provenance.recipe.pretrained:
             _check_no_hidden_statistic(body, rows, net.plan.kept)
-    return doubts

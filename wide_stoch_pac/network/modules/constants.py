@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #7df44b2a
 import hashlib
+import math
+import traceback
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -24,7 +26,7 @@ FEW = 32
 _JOINING = (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
 
 
-def _memory(tensor: Tensor) -> object:
+def memory_of(tensor: Tensor) -> object:
     """What a tensor shares with its views."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
@@ -34,8 +36,16 @@ def _size(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.itemsize if tensor.layout == torch.strided else tensor.numel()
 
 
-def _tensors(value: object) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)]
+
+
+def _lent_to_numpy(memory: object) -> bool:
+    return isinstance(memory, torch.UntypedStorage) and not memory.resizable()
+
+
+def _in_torchs_initialiser() -> bool:
+    return any(frame.f_globals is vars(nn.init) for frame, _ in traceback.walk_stack(None))
 
 
 class Origins(TorchDispatchMode):
@@ -46,12 +56,13 @@ class Origins(TorchDispatchMode):
         self.outside: list[Tensor] = []
         self._views: set[Tensor] = set()  # of outside tensors
         # For each result, the outside memory that went into it and its size, or None if that exceeds a few numbers.
-        self._sources: dict[object, dict[object, int] | None] = {_memory(each): {} for each in known}
+        self._sources: dict[object, dict[object, int] | None] = {memory_of(each): {} for each in known}
 
     def _sources_of(self, given: Iterable[Tensor]) -> dict[object, int] | None:
         found: dict[object, int] = {}
         for each in given:
-            if (own := self._sources.get(_memory(each), {_memory(each): _size(each)})) is None:
+            whole = {(memory := memory_of(each)): _size(each)}
+            if (own := whole if _lent_to_numpy(memory) else self._sources.get(memory, whole)) is None:
                 return None
             found |= own
         return found if sum(found.values()) <= FEW else None
@@ -59,15 +70,17 @@ class Origins(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
-        given = _tensors([args, kwargs])
-        before, foreign = set(map(_memory, given)), [each for each in given if _memory(each) not in self._sources]
+        given = tensors_in([args, kwargs])
+        if func is torch.ops.aten.lift_fresh.default and not given[0].ndim and _in_torchs_initialiser():
+            self._sources[memory_of(given[0])] = {}
+        before, foreign = set(map(memory_of, given)), [each for each in given if memory_of(each) not in self._sources]
         self.outside += [each for each in foreign if each not in self._views]
         if func in _JOINING and len(foreign) > 1 and all(each.numel() <= FEW for each in foreign):
             self.outside.append(torch.cat([each.flatten() for each in foreign]))  # one table, in pieces
         loaded = any(isinstance(each, torch.UntypedStorage) for each in args)  # as by torch.load
         sources, result = None if loaded else self._sources_of(given), func(*args, **(kwargs or {}))
-        for each in _tensors(result):
-            if (memory := _memory(each)) in self._sources or memory not in before:
+        for each in tensors_in(args[:1] if result is None else result):  # _foreach_copy_ returns nothing
+            if (memory := memory_of(each)) in self._sources or memory not in before:
                 self._sources[memory] = sources
             else:
                 self._views.add(each)
@@ -75,19 +88,25 @@ class Origins(TorchDispatchMode):
 
     def made(self, tensor: Tensor) -> bool:
         """Was this tensor computed from nothing but a few numbers?"""
-        return self._sources.get(_memory(tensor)) is not None
+        return memory_of(tensor) in self._sources and self.taken_in([tensor]) <= FEW
+
+    def taken_in(self, tensors: Iterable[Tensor]) -> float:
+        """How many outside numbers these tensors hold or were computed from. More than a few count as infinity."""
+        sources = self._sources_of(tensors)
+        return math.inf if sources is None else sum(sources.values())
 
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #91756974
 def digest(tensor: Tensor) -> str:
     """A short digest of a tensor's values in float32."""
     values = tensor.detach().to_dense().cpu()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return hashlib.sha256(values.float().contiguous().numpy().tobytes()).hexdigest()[:16]
+    return hashlib.sha256(values.to(torch.float32, copy=True).contiguous().numpy().tobytes()).hexdigest()[:16]
 
 
 def held_tensors(module: nn.Module) -> list[Tensor]:
     """The tensors in the attributes of a module and its parts, and in their lists and dicts, but for the weights."""
-    return [each for each in _tensors([vars(part) for part in module.modules()]) if not isinstance(each, nn.Parameter)]
+    held = tensors_in([vars(part) for part in module.modules()])
+    return [each for each in held if not isinstance(each, nn.Parameter)]
 
 
 def build_watched(source: object) -> tuple[nn.Module, set[str]]:

@@ -7,7 +7,7 @@ __all__ = ['stochastic', 'OtherModuleError', 'module_at_prior']
 
 # %% ../../../nbs/4_library/network/modules/conversion.ipynb #cbd08846
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
@@ -42,7 +42,15 @@ def build_module(model: str | ModuleSource, shape: tuple[int, ...], classes: int
         return copy_module(_MODELS[model](shape, classes) if isinstance(model, str) else model)
 
 
-def prepare_module(module: nn.Module, name: str, wiring: Wiring, pretrained: bool, seed: int) -> ModulePlan:
+def prepare_module(
+    module: nn.Module,
+    name: str,
+    wiring: Wiring,
+    pretrained: bool,
+    seed: int,
+    trusted: bool = False,
+    made: Collection[str] = (),
+) -> ModulePlan:
     """Reinitialise our copy of a module, unless it is stated to be `pretrained`, and say how it is used."""
     if has_lazy_layers(module):
         raise ValueError("the module has lazy layers whose size is not known yet; pass an example, or call it once")
@@ -56,7 +64,7 @@ def prepare_module(module: nn.Module, name: str, wiring: Wiring, pretrained: boo
             "If they are pretrained, and never saw these rows, pass pretrained=True."
         )
     forget(module)
-    return ModulePlan(name, wiring, reinitialise(module, seed), unfused=True)
+    return ModulePlan(name, wiring, reinitialise(module, seed, trusted, made), unfused=True)
 
 
 def net_centred_on(module: nn.Module, plan: ModulePlan, pretrained: bool, seed: int, scale: float | None) -> ModuleNet:
@@ -74,7 +82,7 @@ def prepared_copy(
     """Our copy of the model, at the weights on which its prior is centred, and its plan. `wire` finds its wiring."""
     given, made = (model, set()) if pretrained else build_watched(model)
     unfuse(module := copy_module(given))
-    plan = prepare_module(module, name, wire(module), pretrained, seed)
+    plan = prepare_module(module, name, wire(module), pretrained, seed, trusted, made)
     kept = tuple(each for each in plan.kept if digest(attrgetter(each)(module)) not in made)
     buffers = set(module.buffers())
     rebuilt = made & {digest(each) for each in held_tensors(module) if each.numel() > FEW and each not in buffers}
@@ -98,7 +106,7 @@ def stochastic(
     """A stochastic copy of a module, or of what a class or function builds, at its prior. Train it, then `certify` it.
 
     It is reinitialised from `seed`, unless `pretrained` states that it never saw the rows to be certified.
-    `trust_constants` states that of its buffers and other constants alone.
+    `trust_constants` states that only of its buffers, its other constants, and what its `reset_parameters` copies in.
     Weights with `requires_grad=False` stay fixed. Each std is `scale` times the size of its array: by default 0.5, or
     0.05 if pretrained. `example`, a batch of inputs, is needed unless it ends in its last-defined nn.Linear.
     """

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #fc584c09
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from ...base.runtime import seeded_global_generators, torch_stream
+from .constants import FEW, Origins, digest, follows_a_rule, held_tensors
 
 # %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #baff56ea
 def _standard(name: str, weight: Tensor) -> Tensor:
@@ -49,15 +50,29 @@ def _remake_parametrisation(part: nn.Module) -> None:
                 if householder:  # torch truncates this diagonal of ±1 to whole numbers, which noise would turn to 0
                     part.original.diagonal(dim1=-2, dim2=-1).mul_(1.5)
 
+# %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #98b5a447
+def _check_made_afresh(remade: Mapping[str, Tensor], origins: Origins) -> None:
+    brought = {name: value for name, value in remade.items() if origins.taken_in([value])}
+    irregular = {name: value for name, value in brought.items() if value.numel() <= FEW or not follows_a_rule(value)}
+    if origins.taken_in(irregular.values()) > FEW:
+        largest = max(irregular, key=lambda name: irregular[name].numel())
+        raise ValueError(
+            f"the module's reset_parameters fills {largest!r} with numbers whose origin is unknown, as from an array, "
+            "a list or a checkpoint. If they were fitted to these rows they would void the certificate: start from "
+            "torch's random numbers instead. If they never saw these rows, state so with trust_constants=True."
+        )
+
 # %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #b2951fad
 @torch.no_grad()
-def reinitialise(module: nn.Module, seed: int) -> tuple[str, ...]:
-    """Initialise a module on the CPU again, in place. Returns the names of the tensors that had to be kept."""
+def reinitialise(module: nn.Module, seed: int, trusted: bool = False, made: Collection[str] = ()) -> tuple[str, ...]:
+    """Initialise a module on the CPU again, in place. Returns the names of the tensors that had to be kept.
+
+    Its resets may read the constants whose digests are in `made`, and anything at all if they are `trusted`.
+    """
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.is_floating_point():
-            tensor.fill_(math.nan)
-    with seeded_global_generators(torch_stream("prior", seed)):
+    known = [each for each in held_tensors(module) if made and digest(each) in made]
+    known += [each.fill_(math.nan) for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()]
+    with seeded_global_generators(torch_stream("prior", seed)), Origins(known) as origins:
         for part in _children_first(module):
             reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
             if reset is not None:
@@ -74,6 +89,9 @@ def reinitialise(module: nn.Module, seed: int) -> tuple[str, ...]:
             kept.append(name)
         elif not buffer.is_floating_point() and not name.endswith("num_batches_tracked"):
             kept.append(name)
+    if not trusted:  # a buffer that is kept is examined with the other constants
+        own = [*module.named_parameters(), *(each for each in module.named_buffers() if each[0] not in kept)]
+        _check_made_afresh({name: value for name, value in own if value.is_floating_point()}, origins)
     for path, part in module.named_modules():
         kept += [f"{path}.{name}".lstrip(".") for name, value in vars(part).items() if isinstance(value, Tensor)]
     return tuple(kept)

@@ -6,13 +6,15 @@
 __all__ = ['last_linear', 'check_ending', 'find_wiring']
 
 # %% ../../../nbs/4_library/network/modules/wiring.ipynb #910a9cca
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...base.checks import first_line
 from ...base.runtime import normal_like, seeded_global_generators, torch_stream
@@ -24,6 +26,7 @@ from wide_stoch_pac.network.modules.body import (
     head_of,
     returned_tensors,
 )
+from .constants import memory_of, tensors_in
 from .copying import copy_module, has_lazy_layers
 
 # %% ../../../nbs/4_library/network/modules/wiring.ipynb #46e6ff2d
@@ -55,9 +58,37 @@ def check_ending(module: nn.Module, head: str, fed: Tensor) -> None:
     layer, (features, output) = head_of(module, head), capture_head_input(module, head, fed)
     if not any(_are_scores(each, linear(features, layer.weight, layer.bias)) for each in returned_tensors(output)):
         raise ValueError(
-            f"the module does not return the scores of its last linear layer, {head!r}; "
-            "make it stochastic with an example, as in stochastic(module, x[:8])"
+            f"on some rows the module does not return the scores of its last linear layer, {head!r}, but changes them "
+            "by a step that acts only now and then. Remove a clamp; apply a mask or a rule to every batch, with "
+            "torch.where and no `if`, and the module is certified with it"
         )
+
+# %% ../../../nbs/4_library/network/modules/wiring.ipynb #dbb38a20
+class _FromScores(TorchDispatchMode):
+    """Says in `alone`, for the memory of whatever is computed from a layer's scores, if nothing else went in."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.alone: dict[object, bool] = {}
+
+    def start(self, layer: nn.Module, args: object, scores: Tensor) -> None:
+        self.alone[memory_of(scores)] = True
+
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
+        given = [self.alone.get(memory_of(each)) for each in tensors_in([args, kwargs])]
+        result = func(*args, **(kwargs or {}))
+        if any(each is not None for each in given):
+            self.alone |= dict.fromkeys(map(memory_of, tensors_in(result)), all(given))
+        return result
+
+
+def _returns_only(module: nn.Module, head: str, fed: Tensor, index: int) -> bool:
+    watch = _FromScores()
+    with watch, head_of(module, head).register_forward_hook(watch.start, prepend=True):
+        output = call_module(module, fed.clone())
+    return watch.alone.get(memory_of(returned_tensors(output)[index]), False)
 
 # %% ../../../nbs/4_library/network/modules/wiring.ipynb #ca6bd784
 def _ends_in(module: nn.Module, head: str, fed: Tensor, index: int) -> bool:
@@ -71,7 +102,7 @@ def _ends_in(module: nn.Module, head: str, fed: Tensor, index: int) -> bool:
             return False
         if not _are_scores(returned_tensors(output)[index], linear(features, *values.values())):
             return False
-    return True
+    return _returns_only(module, head, fed, index)
 
 # %% ../../../nbs/4_library/network/modules/wiring.ipynb #ab7b92fb
 def _find_output(returned: object, rows: int, classes: int | None) -> Output:
