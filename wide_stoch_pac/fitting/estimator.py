@@ -283,6 +283,7 @@ class CertifiedClassifier(_Predictor):
     - `preprocessor_`: the fitted clone, or None.
     """
 
+    @gathering_doubts()
     def fit(self, X: Any, y: Any) -> Self:
         """Train on (X, y), and certify. A DataFrame may have text columns and missing values."""
         for name in [name for name in vars(self) if name.endswith("_")]:
