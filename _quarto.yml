@@ -107,6 +107,7 @@ website:
               - 4_library/base/files.ipynb
               - 4_library/base/stages.ipynb
               - 4_library/base/memory.ipynb
+              - 4_library/base/measurements.ipynb
               - 4_library/base/unpacking.ipynb
               - 4_library/base/runtime.ipynb
               - 4_library/base/precision.ipynb

@@ -159,9 +159,18 @@ def test_a_measurement_is_refused_as_the_label_unless_it_is_declared_to_be_class
     assert cli("train", "t.csv", "--text", "grams", *QUICK)[0] == 0
 
 
+def test_a_failed_allocation_is_one_plain_message(cli, monkeypatch):
+    def refused(*_):
+        raise RuntimeError("[enforce fail at alloc_cpu.cpp:127] err == 0. DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr("wide_stoch_pac.cli.commands.read_to_train", refused)
+    status, _, err = cli("train", "toy")
+    assert status == 2 and err.startswith("error: out of memory; use fewer rows") and "enforce" not in err
+
+
 def test_a_skipped_line_is_remembered_and_a_label_is_shown_as_it_looks(cli):
     rng, word = np.random.default_rng(0), "\u0645\u06cc\u200c\u0634\u0648\u062f"
-    rows = [f"{rng.choice([word, 'no'])},{rng.random():.3f},{rng.integers(3)}" for _ in range(40)]
+    rows = [f"{rng.choice([word, 'no'])},{rng.integers(3)},{rng.random():.3f}" for _ in range(40)]
     Path("t.csv").write_text("\n".join(["T,V1,V2", "label,u,v", *rows]), encoding="utf-8")
     assert "--skip-line 1 if it holds the names" in cli("train", "t.csv")[2]
     status, out, err = cli(

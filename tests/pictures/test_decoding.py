@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 
-from wide_stoch_pac.data.hashing import row_hashes
+from wide_stoch_pac.data.hashing import RowHashes, row_hashes
 from wide_stoch_pac.data.inputs import as_examples
 from wide_stoch_pac.pictures import collection as pictures_module
 from wide_stoch_pac.pictures.collection import Pictures
@@ -127,6 +127,14 @@ def test_deep_pictures_that_come_out_nearly_black_are_named_once(tmp_path, pixel
         pictures.hashes()
     pictures.tensor()
     Pictures.of([faint, bright, saved(GREY // 99, tmp_path / "mask.png")]).hashes()
+
+
+def test_pictures_that_only_rounding_made_equal_are_no_duplicates(tmp_path):
+    files = [saved(GREY.astype(np.uint16) // step, tmp_path / f"{n}.png") for n, step in enumerate((3, 4, 5, 5))]
+    with pytest.warns(UserWarning, match="nearly black"):
+        hashes = RowHashes.of(Pictures.of(files))
+    assert len(set(hashes.exact)) == 1 and hashes.duplicates == 1
+    assert hashes.class_duplicates(torch.tensor([0, 0, 1, 1])).tolist() == [0, 1]
 
 
 TALL = [(np.arange(h * w).reshape(h, w) ** 2 % 251).astype(np.uint8) for h, w in ((90, 37), (20, 70), (620, 6), (9, 7))]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from wide_stoch_pac.cli.table_summary import describe_table
 from wide_stoch_pac.data.labels import check_classes, encode_labels
 from wide_stoch_pac.tables.column_types import infer_column_types
 from wide_stoch_pac.tables.drift import describe_drift
@@ -29,19 +30,53 @@ def saved(tmp_path):
     return save
 
 
+CLASSES = ["sick", "well"] * 100
+PIXEL = [0] * 150 + [*range(3, 120, 4), *[9, 255] * 10]
+
+
 @pytest.mark.parametrize(
-    ("names", "options", "label"),
+    ("named", "last", "options", "label"),
     [
-        ("Label,b,c", {}, "Label"),
-        ("a,target,c", {}, "target"),
-        ("label,b,target", {}, "target"),
-        ("class,y,c", {}, "c"),
-        ("label,b,c", {"drop": ["label"]}, "c"),
-        ("label,b,c", {"label": "c"}, "c"),
+        (CLASSES, CLASSES[::-1], {}, "last"),
+        (CLASSES, [0] * 197 + [1] * 3, {}, "last"),  # a rare outcome
+        (CLASSES, [*CLASSES[3:], "Total", "sik", "wel"], {}, "last"),
+        (range(200), PIXEL, {}, "last"),  # neither holds classes
+        (CLASSES, PIXEL, {"text": ["3"]}, "last"),
+        (CLASSES, PIXEL, {"drop": ["Target"]}, "last"),
+        (CLASSES, PIXEL, {"label": "last"}, "last"),
+        (CLASSES, PIXEL, {}, "Target"),
+        (CLASSES, [0] * 200, {}, "Target"),
+        (CLASSES, [0] * 197 + [4, 90, 17], {}, "Target"),
+        (CLASSES, [f"sample {row}" for row in range(200)], {}, "Target"),
+        (CLASSES, CLASSES, {"drop": ["last"]}, "Target"),
     ],
 )
-def test_the_label_is_the_column_so_named_or_else_the_last(saved, names, options, label):
-    assert read_for_training(saved(f"{names}\n{ROWS}"), **options).layout.label == label
+def test_the_label_is_the_last_column_unless_only_one_so_named_holds_classes(saved, named, last, options, label):
+    frame = pd.DataFrame({"Target": named, "size": np.arange(200) * 37 % 11, "last": last})
+    table = read_for_training(saved(frame.to_csv(index=False)), **options)
+    assert table.layout.label == label
+    said = next(describe_table(table, label_was_named=False))
+    assert ("pass --label 'Target'" if label == "last" else "by its name") in said
+
+
+def test_labels_that_differ_only_in_case_draw_a_warning():
+    with pytest.warns(UserWarning, match="'Sick' and 'sick' differ only in case"):
+        check_classes(y := ["Sick", *CLASSES], *encode_labels(y, len(y)))
+
+
+def test_a_currency_on_a_column_of_plain_numbers_is_read_if_its_mark_is_certain(saved):
+    table = read_for_training(saved("a,b,y\n" + ROWS))
+
+    def read(rows, decimal=None):
+        run = table.schema, TableEncoder.fit(table.x), "pq"
+        return read_by_schema(saved("a,b\n" + rows), *run, Dialect(decimal=decimal)).x.b.tolist()
+
+    assert read('1.5,"$2,369"\n2,$7\n') == read('1,"$2,369.00"\n2,$7\n') == [2369, 7]
+    with pytest.raises(ValueError, match="could be a decimal or thousands"):
+        read('1,"$2,369"\n')
+    assert read('1,"$2,369"\n', ".") == [2369] and read('1,"$2,369"\n', ",") == [2.369]
+    with pytest.raises(ValueError, match="percentages where training had plain numbers"):
+        read("1,84%\n")
 
 
 @pytest.mark.parametrize(("head", "line"), [("V1,V2,T\na,b,y\n", 1), ("a,b,y\ncm,kg,-\n", 2), ("a,b,y\ncm,kg,\n", 2)])

@@ -124,12 +124,11 @@ def test_a_typed_file_is_whole_or_refused(content, step, checked, tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        TEXT[:-4],
         TEXT[:-11],
         FRAME.to_json(orient="records", lines=True).encode()[:-4],
         FRAME.to_json(orient="records")[:-1].encode(),
     ],
-    ids=["in a cell", "between cells", "JSON lines", "JSON"],
+    ids=["between cells", "JSON lines", "JSON"],
 )
 def test_text_that_is_cut_in_a_row_is_refused(content, tmp_path):
     (path := tmp_path / "table").write_bytes(content)
@@ -138,9 +137,10 @@ def test_text_that_is_cut_in_a_row_is_refused(content, tmp_path):
 
 
 def test_a_last_line_needs_no_line_break(tmp_path):
-    for content, last in ((TEXT[:-1], "malignant"), (TEXT[:-4] + b"\n", "malign")):
+    for content, last in ((TEXT[:-1], "malignant"), (TEXT[:-4] + b"\n", "malign"), (TEXT[:-4], "malign")):
         (path := tmp_path / "table").write_bytes(content)
-        assert read_for_training(path).y[-1] == last
+        table = read_for_training(path)
+        assert table.y[-1] == last and any("truncated" in note for note in table.notes) == (content == TEXT[:-4])
 
 
 @pytest.mark.parametrize("name", ["gz", "zst"])

@@ -1,6 +1,7 @@
 """What a workbook hides is refused or pointed out, and never becomes a gap."""
 
 import io
+import re
 import zipfile
 from datetime import datetime
 
@@ -92,6 +93,29 @@ def test_merged_cells_are_refused_among_the_rows_and_allowed_in_a_title(book, sa
     book.active.merge_cells("B3:B5")
     with pytest.raises(ValueError, match="line 4, column 'site': the cell is merged"):
         read_for_training(saved())
+
+
+@pytest.mark.parametrize(
+    ("cells", "merged"),
+    [
+        ({"A8": "=SUM(A2:A7)"}, None),
+        ({"A8": 16.5}, None),
+        ({"A8": "#DIV/0!", "A11": "=1"}, None),
+        ({"A8": "=SUM(A2:A7)", "A10": "Source: a clinic"}, "A10:C10"),
+        ({"F3": "checked by Ann"}, None),
+    ],
+)
+def test_totals_and_notes_are_left_out_by_doing_as_the_refusals_say(book, saved, cells, merged):
+    if merged:
+        book.active.merge_cells(merged)
+    path, skip = saved(**cells), ()
+    for _ in range(sum(address.startswith("A") for address in cells)):
+        with pytest.raises(ValueError, match="a total or a note") as refusal:
+            read_for_training(path, Dialect(skip=skip))
+        skip += (int(re.search(r"add skip=\((\d+)", str(refusal.value))[1]),)
+    table = read_for_training(path, Dialect(skip=skip))
+    later = read_by_schema(path, table.schema, TableEncoder.fit(table.schema(table.x)), "ab", labelled=True)
+    assert list(later.x) == ["size", "site"] and later.x["size"].tolist() == SIZES and "".join(later.y) == "ababab"
 
 
 def test_hidden_rows_and_columns_are_read_with_a_note_and_a_hidden_sheet_is_not(book, saved):

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/4_library/base/memory.ipynb #260ef5a6
+import errno
 import math
 import os
 import re
@@ -55,3 +56,13 @@ def check_memory(need: float, what: str) -> None:
     if need > (room := usable_memory()):
         sizes = f"at least {format_size(need)} of memory, and {format_size(room)} can be had"
         raise ValueError(f"{what} would take {sizes}; use fewer rows, or a larger machine")
+
+# %% ../../nbs/4_library/base/memory.ipynb #d590ca21
+_NO_MEMORY = re.compile(r"(can't|cannot|failed to) allocate memory|not enough memory|out of memory|bad_alloc", re.I)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Does this error say that an allocation failed?"""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or (not isinstance(error, ValueError) and bool(_NO_MEMORY.search(str(error))))

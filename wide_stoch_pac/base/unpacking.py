@@ -19,7 +19,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import IO, Any
 
-from wide_stoch_pac.base.memory import check_memory, format_size
+from wide_stoch_pac.base.memory import check_memory, format_size, is_out_of_memory
 
 # %% ../../nbs/4_library/base/unpacking.ipynb #a834cee1
 def require(module: str, what: str) -> None:
@@ -33,9 +33,9 @@ def parsing(what: str, advice: str = "it may be truncated or damaged") -> Iterat
     """Turn any error of the library that reads `what` into a ValueError."""
     try:
         yield
-    except MemoryError:
-        raise
     except Exception as error:  # the parsers' errors share no narrower class
+        if is_out_of_memory(error):
+            raise MemoryError from error
         cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
         raise ValueError(f"this is {what} that cannot be read ({cause}); {advice}") from None
 

@@ -19,6 +19,7 @@ from threading import current_thread, main_thread
 from typing import Any, NoReturn
 
 from wide_stoch_pac import __version__
+from wide_stoch_pac.base.memory import is_out_of_memory
 from wide_stoch_pac.base.names import BUILT_IN, check_name
 from wide_stoch_pac.fitting.settings import CHOICES, Settings
 from wide_stoch_pac.tables.messages import option_style
@@ -102,7 +103,8 @@ def _add_option(parser: Any, name: str, meaning: str | None = None) -> None:
 
 # %% ../../nbs/4_library/cli/flags.ipynb #a3a71645
 def _add_label(parser: Any) -> None:
-    meaning = "the table's column to predict, by name or number; by default one named label or target, or else the last"
+    usual = "by default the last or, if that holds no classes, one named label or target"
+    meaning = f"the table's column to predict, by name or number; {usual}"
     parser.add_argument("--label", metavar="COLUMN", help=meaning)
 
 
@@ -276,6 +278,14 @@ def _print_message(kind: str, message: object) -> None:
         print(f"{kind}: {shown}", file=sys.stderr)
 
 
+def _cause(error: Exception) -> str:
+    if not is_out_of_memory(error):
+        return (str(error) or type(error).__name__).splitlines()[0]
+    if "CUDA" in str(error):
+        return "the GPU ran out of memory; use fewer rows or a narrower network, or pass --device cpu"
+    return "out of memory; use fewer rows or a narrower network, or allow more memory (a larger machine, or ulimit)"
+
+
 def _flush() -> None:
     """Send the output now, while a failure can still be reported, and leave nothing for the exit to trip over."""
     try:
@@ -323,8 +333,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError, RuntimeError, ImportError) as error:
-        _print_message("error", (str(error) or "out of memory").splitlines()[0])
+    except Exception as error:
+        if not is_out_of_memory(error) and not isinstance(error, ValueError | OSError | RuntimeError | ImportError):
+            raise
+        _print_message("error", _cause(error))
         return 2
     except KeyboardInterrupt as interruption:
         print("interrupted", file=sys.stderr)

@@ -48,7 +48,7 @@ def _some(entries: list[str], most: int) -> str:
     return ", ".join(entries[:most]) + (f" and {len(entries) - most:,} more" if len(entries) > most else "")
 
 # %% ../../nbs/4_library/cli/table_summary.ipynb #78a73002
-_NAMES_OF_LABELS = {"label", "target", "class", "y", "outcome", "diagnosis"}
+_NAMES_OF_LABELS = ("label", "labels", "target", "class", "outcome", "diagnosis", "y")
 _TOTALS = {"total", "totals", "sum", "grand total", "subtotal", "average", "mean"}
 
 
@@ -77,16 +77,22 @@ def _label_copies(read: pd.DataFrame, table: TrainingTable, classes: int) -> Ite
             yield f"column {name!r} is the label over again; unless new rows will have it, pass --drop {name!r}"
 
 # %% ../../nbs/4_library/cli/table_summary.ipynb #ac5f6fde
+def _why_the_label(table: TrainingTable) -> str:
+    """Why a column was taken for the label, and how to take the likeliest other."""
+    columns, label = table.layout.columns, table.layout.label
+    if later := [name for name in columns[columns.index(label) + 1 :] if not name.startswith("Unnamed: ")]:
+        return f", by its name, since the last column, {_shown(later[-1])}, cannot be; --label chooses another."
+    if likely := [name for name in columns if name.lower() in _NAMES_OF_LABELS and name != label]:
+        name = _shown(min(likely, key=lambda name: _NAMES_OF_LABELS.index(name.lower())))
+        return f", the last column. There is also a column named {name}: to predict that instead, pass --label {name}."
+    return ", the last; --label chooses another."
+
+
 def describe_table(table: TrainingTable, label_was_named: bool) -> Iterator[str]:
     """The label and its classes, the columns by kind, and those that are left out."""
     counts = Counter[object](table.y.tolist())
     classes = _some([f"{_shown(label)} ({count:,})" for label, count in counts.most_common()], 6)
-    *others, last = table.layout.columns
-    likely = [name for name in others if name.lower() in _NAMES_OF_LABELS and name != table.layout.label]
-    why = "the last" if table.layout.label == last else "by its name"
-    hint = f", such as {listed(likely)}" if likely else ""
-    default = "" if label_was_named else f", {why}; --label chooses another{hint}"
-    yield f"The label is {_shown(table.layout.label)}{default}."
+    yield f"The label is {_shown(table.layout.label)}{'.' if label_was_named else _why_the_label(table)}"
     groups: dict[str, list[str]] = {f"{len(counts):,} classes": [classes]}
     read = table.schema(table.x)
     for column in sorted(table.schema.columns, key=lambda column: column.kind in LEFT_OUT):

@@ -99,6 +99,7 @@ class RowHashes:
 
     rounded: Hashes
     exact: Hashes
+    unrounded: Hashes | None = None  # of what was lost in reading, which is no part of a fingerprint
 
     @classmethod
     def of(cls, x: Examples) -> "RowHashes":
@@ -106,17 +107,23 @@ class RowHashes:
             numbers, text = _cells(x)
             return cls(_table_hashes(numbers, text), _exact_hashes(_in_own_order(x, numbers)))
         rounded = row_hashes(x)
+        if isinstance(x, LazyExamples):
+            return cls(rounded, rounded, x.unrounded_hashes())
         return cls(rounded, _exact_hashes(x) if isinstance(x, Tensor) and x.dtype != torch.float32 else rounded)
+
+    @property
+    def _all(self) -> list[Hashes]:
+        return [each for each in (self.rounded, self.exact, self.unrounded) if each is not None]
 
     @property
     def duplicates(self) -> int:
         """How many rows equal an earlier one."""
-        return len(self.exact) - len(np.unique(np.stack([self.rounded, self.exact], 1), axis=0))
+        return len(self.exact) - len(np.unique(np.stack(self._all, 1), axis=0))
 
     def class_duplicates(self, labels: Tensor) -> NDArray[np.int64]:
         """For each class up to the last that occurs, how many of its rows equal an earlier one of its own."""
         indices = labels.cpu().numpy()
-        distinct = np.unique(np.stack([indices, self.rounded, self.exact], 1), axis=0)
+        distinct = np.unique(np.stack([indices, *self._all], 1), axis=0)
         return np.bincount(indices) - np.bincount(distinct[:, 0])
 
 # %% ../../nbs/4_library/data/hashing.ipynb #3cb8722b

@@ -7,7 +7,6 @@ __all__ = ['encode_labels']
 
 # %% ../../nbs/4_library/data/labels.ipynb #08a949a0
 import math
-import re
 from collections.abc import Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -19,6 +18,9 @@ from uuid import UUID
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..base.checks import warn
+from ..base.measurements import are_measurements
 
 # %% ../../nbs/4_library/data/labels.ipynb #42110546
 def _as_label(value: Any) -> int | float | str | None:
@@ -84,25 +86,22 @@ def encode_labels(y: Any, rows: int, classes: Sequence[Any] | None = None) -> tu
 
 # %% ../../nbs/4_library/data/labels.ipynb #e4a346b9
 _LONGEST_LABEL = 1000
-_NUMERAL = re.compile(r"[-+−$€£¥ ]*[\d.,]*\d(e[-+]?\d+)?[ %€]*")
-
-
-def _are_measurements(classes: Sequence[Any], counts: Tensor) -> bool:
-    if len(classes) <= 20 or 20 * int((counts == 1).sum()) < len(classes):
-        return False
-    if isinstance(classes[0], str):  # as a file's numbers come, unless all are whole
-        numerals = list(filter(_NUMERAL.fullmatch, classes))
-        return len(numerals) >= 0.9 * len(classes) and not all(map(str.isdecimal, numerals))
-    return min(classes) not in (0, 1) or max(classes) > 1.25 * len(classes)
 
 
 def check_classes(y: Any, indices: Tensor, classes: Sequence[Any]) -> None:
-    """Raise a ValueError if the classes that `encode_labels` read off y cannot be meant as classes."""
+    """Raise a ValueError if the classes that `encode_labels` read off y cannot be meant as classes, or warn."""
     if len(longest := max(map(str, classes), key=len)) > _LONGEST_LABEL:
         found = f"the label that starts {longest[:30]!r} has {len(longest):,} characters"
         raise ValueError(f"{found}, and a class's name may have {_LONGEST_LABEL:,}; correct it, or remove its row")
-    if str(getattr(y, "dtype", "")) != "category" and _are_measurements(classes, indices.bincount()):
+    counts = dict(zip(classes, indices.bincount().tolist(), strict=True))
+    if str(getattr(y, "dtype", "")) != "category" and are_measurements(counts):
         raise ValueError(
             f"there are {len(classes):,} different numbers among {len(indices):,} labels: {_MEASUREMENT}. If they are "
             "classes, list them in classes=, or give them the dtype category (for a file, name their column in --text)"
         )
+    spellings: dict[str, Any] = {}
+    for label in classes:
+        if (first := spellings.setdefault(" ".join(str(label).casefold().split()), label)) != label:
+            found = f"The labels {first!r:.80} and {label!r:.80} differ only in case or spacing, and are two classes"
+            warn(f"{found}. Spell them alike if they are one, or else list all the classes in classes= (--classes).")
+            break

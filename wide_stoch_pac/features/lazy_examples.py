@@ -47,6 +47,10 @@ class LazyExamples(ABC):
     def hashes(self) -> NDArray[np.int64]:
         """(k, m) hashes: each row's own, then any others by which a prior should recognise it."""
 
+    def unrounded_hashes(self) -> NDArray[np.int64] | None:
+        """For each row, a hash that tells it from others which only our rounding has made equal to it."""
+        return None
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

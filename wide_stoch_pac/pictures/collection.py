@@ -117,6 +117,7 @@ class _Cache:
         fits = len(sources) * math.prod(framing.shape) <= KEPT_BYTES
         self.kept = np.empty((len(sources), *framing.stored_shape), np.uint8) if fits else None
         self.faint, self.warned = np.zeros(len(sources), bool), False
+        self.levels = np.zeros(len(sources), np.int64)
 
     def _decode(self, row: int) -> Decoded:
         found = read_picture(self.sources[row], self.framing.as_released)
@@ -125,7 +126,7 @@ class _Cache:
 
     def note(self, row: int) -> None:
         """Decode a picture, and keep its hashes."""
-        picture, _, corrected = self._decode(row)
+        picture, _, corrected, self.levels[row] = self._decode(row)
         pixels = self.framing(picture)
         if corrected and not self.framing.as_released:  # a prior of version 0.2 must still know its own pictures
             del picture
@@ -205,6 +206,10 @@ class Pictures(LazyExamples):
         """Two hashes of each picture, of shape (2, m): once it is framed, and at its own size."""
         self.album.each(self.album.note, self.rows[~self.album.hashed[self.rows]], "reading")
         return self.album.hashes[:, self.rows]
+
+    def unrounded_hashes(self) -> Rows:
+        self.hashes()
+        return self.album.levels[self.rows]
 
     def small_originals(self, count: int) -> list[Tensor]:
         """Up to `count` of the small pictures as they are before framing, in a tensor for each shape."""

@@ -6,6 +6,7 @@
 __all__ = ['LEAST_SIDE', 'MOST_SIDE', 'SUFFIXES', 'decode', 'is_plain', 'Framing']
 
 # %% ../../nbs/4_library/pictures/decoding.ipynb #068904a0
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from numbers import Integral
@@ -76,6 +77,7 @@ class Decoded(NamedTuple):
     picture: Image.Image
     faint: bool  # it had more than eight bits, and uses at most a sixteenth of their range
     corrected: bool  # version 0.2 may have read it otherwise
+    levels: int = 0  # for a faint grey picture, a hash of the values that it had before they were rounded
 
 
 def read_picture(source: Source, as_released: bool = False) -> Decoded:
@@ -93,7 +95,9 @@ def read_picture(source: Source, as_released: bool = False) -> Decoded:
         shown = _on_white(shown) if shown.has_transparency_data else shown
         shown = shown if shown.mode == mode else shown.convert(mode)
         faint = wide and np.max(shown.getextrema()) <= 16
-        return Decoded(shown if turn is None else shown.transpose(turn), bool(faint), corrected or own != released)
+        digest = hashlib.sha256(np.asarray(picture, np.float32).data).digest() if faint and deep else b""
+        shown, levels = shown if turn is None else shown.transpose(turn), int.from_bytes(digest[:7])
+        return Decoded(shown, bool(faint), corrected or own != released, levels)
 
 # %% ../../nbs/4_library/pictures/decoding.ipynb #948a8f08
 def decode(source: Source) -> Image.Image:

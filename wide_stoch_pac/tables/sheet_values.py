@@ -182,6 +182,8 @@ def read_labels(sheet: Sheet, name: str, place: int, merge: bool = False) -> NDA
         cause = f"the label is empty; fill it, remove the row, or pass {option('label')}"
         if labels.index("") == 0 and labels.count("") == 1 and sheet.header_line:
             cause += f"; if this is a second line of the header, pass {option('skip-line', sheet.lines[0])}"
+        elif sheet.unit == "line" and 2 * labels.count("") < len(labels):
+            cause += f"; if that line is a total or a note, add {option('skip-line', sheet.lines[labels.index('')])}"
         raise sheet.cell_error(labels.index(""), name, cause)
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", label) and -(2**63) <= int(label) < 2**63 for label in distinct):
         return np.array([int(label) for label in labels], np.int64)

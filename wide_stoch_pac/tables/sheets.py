@@ -83,7 +83,10 @@ class Sheet:
         if found := sorted(at for at in self.unreadable if at[1] in names):
             (line, place), wrong = found[0], sum(at[1] == found[0][1] for at in found)
             where = cell_place(self.unit, line, names[place], wrong, max(wrong, len(self.lines)))
-            raise ValueError(f"{where}: {self.unreadable[line, place]}")
+            cause, _, remedy = self.unreadable[line, place].partition("; ")
+            if self.unit == "line" and 2 * wrong <= max(2, len(self.lines)):
+                remedy = f"if that line is a total or a note, add {option('skip-line', line)}; otherwise {remedy}"
+            raise ValueError(f"{where}: {cause}; {remedy}")
 
     refusal = cell_error  # its released name
 
@@ -143,15 +146,13 @@ def _no_rows(line: int) -> ValueError:
     return ValueError(f"there are no rows under the names on line {line}; {advice}")
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #8a2a8e10
-def _truncated_cell(sheet: Sheet) -> dict[tuple[int, int], str]:
+def _note_possible_cut(sheet: Sheet) -> None:
     if is_number(last := trim(sheet.records[-1].rpartition(JOIN)[2])) or not last:
-        return {}
+        return
     counts = Counter(sheet.column(sheet.width - 1))
-    whole = [cell for cell, count in counts.items() if count >= 5 and cell.startswith(last)]
-    if counts[last] > 1 or not whole:
-        return {}
-    cause = f"the file ends in {quoted(last)}, the start of {quoted(whole[0])}, and so looks truncated"
-    return {(sheet.lines[-1], sheet.width - 1): f"{cause}; get a fresh copy or, if it is whole, add a line break"}
+    if counts[last] == 1 and (whole := [cell for cell, n in counts.items() if n >= 5 and cell.startswith(last)]):
+        found = f"the file ends, with no line break, in {quoted(last)}, which is the start of {quoted(whole[0])}"
+        sheet.notes.append(f"warning: {found}; if it was truncated, get a fresh copy.")
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #98939ff4
 def _text_sheet(
@@ -184,7 +185,7 @@ def _text_sheet(
     sheet = Sheet(names if header else None, len(names), [line for line, _ in body], records, dialect, False, notes)
     sheet.header_line, sheet.skipped = top, tuple(skipped.values())
     if lines[-1].strip() and records and layout is None:
-        sheet.unreadable = _truncated_cell(sheet)
+        _note_possible_cut(sheet)
     if empty_rows and blank:
         last = next(number for number in range(len(lines), 0, -1) if lines[number - 1].strip(" "))
         _add_empty_rows(sheet, blank, top if header or start else 0, last)
@@ -262,9 +263,9 @@ def _typed_sheet(
     filled = frame.notna() & text.ne("").reindex(columns=frame.columns, fill_value=True)
     if given.skip and table.sheet is None:
         raise ValueError(f"{option('skip-line', given.skip[0])} is for text files and workbooks, and this is neither")
-    lines_in = count if table.sheet is not None else 0
-    skipped = find_skipped(lambda line: "".join(text.iloc[line - 1]), lines_in, given.skip, layout, notes)
-    frame, text, filled = (each.drop(list(skipped)) if skipped else each for each in (frame, text, filled))
+    lines_in = max([count, *(line for line, _ in table.unreadable)]) if table.sheet is not None else 0
+    skipped = find_skipped(lambda line: "".join(text.loc[line:line].values.flat), lines_in, given.skip, layout, notes)
+    frame, text, filled = (e.drop(list(skipped), errors="ignore") if skipped else e for e in (frame, text, filled))
     rows = frame.index[filled.any(axis=1)].tolist()
     if not rows and (table.sheet is not None or not empty_rows or frame.empty):
         raise ValueError("the file is empty")

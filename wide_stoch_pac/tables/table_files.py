@@ -7,25 +7,28 @@ __all__ = ['TrainingTable', 'read_for_training', 'LaterTable', 'read_by_schema']
 
 # %% ../../nbs/4_library/tables/table_files.ipynb #66bbe7ac
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from numpy.typing import NDArray
 
-from wide_stoch_pac.tables.cells import name_key
+from wide_stoch_pac.base.measurements import are_measurements
+from wide_stoch_pac.tables.cells import Series, name_key
 from wide_stoch_pac.tables.column_names import column_positions, find_column, has_index, match_columns
 from wide_stoch_pac.tables.column_types import infer_column_types
-from wide_stoch_pac.tables.decimal_marks import check_marks
-from wide_stoch_pac.tables.encoding import CategoricalRule, TableEncoder
+from wide_stoch_pac.tables.decimal_marks import check_ambiguous_cells, check_marks
+from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, TableEncoder
 from wide_stoch_pac.tables.messages import errors_from_file, listed, option
-from wide_stoch_pac.tables.schema import LEFT_OUT, Layout, Schema
+from wide_stoch_pac.tables.schema import LEFT_OUT, Column, Layout, Schema
 from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
-from wide_stoch_pac.tables.value_formats import MISSING, is_number
+from wide_stoch_pac.tables.value_formats import MISSING, MISSING_NUMBER, amount_format, is_number
 
 # %% ../../nbs/4_library/tables/table_files.ipynb #838e9dde
 _MARKERS, _NO_DIALECT = MISSING - {""}, Dialect()
@@ -42,18 +45,40 @@ class TrainingTable:
     notes: tuple[str, ...]
 
 
-def _usual_label(names: Sequence[str], features: Collection[str]) -> str:
-    named = [name for name in names if name_key(name) in ("label", "labels", "target") and name not in features]
-    return named[0] if len(named) == 1 else names[-1]
+def _could_be_labels(cells: list[str]) -> bool:
+    """Not if they measure something, or if those that differ from the commonest mostly occur once, or not at all."""
+    counts: Counter[Any] = Counter(cells)
+    if 2 * sum(count == 1 for count in counts.values()) >= len(cells) - max(counts.values()):
+        return False
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell) for cell in counts):
+        counts = Counter({int(cell): count for cell, count in counts.items()})
+    return not are_measurements(counts)
 
 
-def _find_all(names: Collection[str], places: dict[str, int], given_as: str, label: str) -> list[str]:
+def _side_notes(sheet: Sheet, places: dict[str, int], wanted: Collection[str]) -> list[str]:
+    """The columns at the end that have no name and are mostly empty, with a note if there are any."""
+
+    def is_aside(name: str) -> bool:
+        nameless = sheet.header is not None and not sheet.header[places[name]] and name not in wanted
+        return nameless and 2 * sheet.column(places[name]).count("") > len(sheet.lines)
+
+    if found := list(takewhile(is_aside, reversed(list(places)[2:]))):
+        sheet.notes.append(f"Left out the columns at the end with no name and few values: {listed(found)}.")
+    return found
+
+
+def _usual_label(sheet: Sheet, places: dict[str, int], typed: Collection[str], features: Collection[str]) -> str:
+    last = list(places)[-1]
+    named = [name for name in places if name_key(name) in ("label", "labels", "target") and name not in features]
+    if len(named) != 1 or (last not in features and (last in typed or _could_be_labels(sheet.column(places[last])))):
+        return last
+    return named[0] if _could_be_labels(sheet.column(places[named[0]])) else last
+
+
+def _find_all(names: Collection[str], places: dict[str, int], given_as: str) -> list[str]:
     """The columns that the option `given_as` names. One value may list several, with commas."""
     parts = [part for name in names for part in ([name] if name.strip() in places else name.split(","))]
-    found = list(dict.fromkeys(find_column(part.strip(), places, option(given_as)) for part in parts))
-    if label in found and given_as != "text":
-        raise ValueError(f"{option(given_as)} names {label!r}, which is the label; {option('label')} chooses another")
-    return [name for name in found if name != label]
+    return list(dict.fromkeys(find_column(part.strip(), places, option(given_as)) for part in parts))
 
 # %% ../../nbs/4_library/tables/table_files.ipynb #4a593c61
 def read_for_training(
@@ -75,9 +100,19 @@ def read_for_training(
             raise ValueError(f"found one column, but features and a label need two; {advice}")
         if sheet.header is None:
             sheet.notes.append(f"Found no header, so the columns are named 'column 1' to {names[-1]!r}.")
-        name = _usual_label(names, [*drop, *keep]) if label is None else find_column(label, places, option("label"))
-        typed, dropped = _find_all(text, places, "text", name), _find_all(drop, places, "drop", name)
-        kept = [*_find_all(keep, places, "keep", name), *sorted(set(typed) - set(dropped))]
+        asked = {"text": text, "drop": drop, "keep": keep}
+        typed, dropped, kept = (_find_all(given, places, flag) for flag, given in asked.items())
+        if label is None:
+            aside = _side_notes(sheet, places, [*typed, *kept])
+            dropped += [each for each in aside if each not in dropped]
+            name = _usual_label(sheet, {n: p for n, p in places.items() if n not in aside}, typed, [*dropped, *kept])
+        else:
+            name = find_column(label, places, option("label"))
+        if name in (*dropped, *kept):
+            flag = option("drop" if name in dropped else "keep")
+            raise ValueError(f"{flag} names {name!r}, which is the label; {option('label')} chooses another")
+        typed = [each for each in typed if each != name]
+        kept += sorted(set(typed) - set(dropped))
         sheet.check_readable({each: place for each, place in places.items() if each not in dropped})
         y = read_labels(sheet, name, places.pop(name), merge=True)
         typed += [each for each in places if each not in (*typed, *dropped) and sheet.holds_codes(places[each])]
@@ -160,6 +195,23 @@ def _with_mark(frame: pd.DataFrame, schema: Schema, decimal: str) -> pd.DataFram
                 frame[column.name] = replace(column, decimal=decimal).read(frame[column.name])
     return frame
 
+# %% ../../nbs/4_library/tables/table_files.ipynb #9babb006
+def _without_currency(sheet: Sheet, name: str, place: int, column: Series, decimal: str | None) -> Series:
+    """The column as numbers, if it is all in one currency. `decimal` is the file's mark, if that is known."""
+    cells = [cell for cell in column.dropna().unique() if cell not in MISSING_NUMBER]
+    unit, mark = amount_format(cells, decimal or ".") or ("", ".")
+    if not unit or not all(unit in cell for cell in cells):
+        return column
+    if unit == "%":
+        cause = "has percentages where training had plain numbers, so 5% could be 5 or 0.05"
+        raise ValueError(f"column {name!r} {cause}; write them as in training")
+    if mark != decimal:
+        check_ambiguous_cells(sheet, name, place, mark, ".,")
+    numbers = Column(name, "amount", unit, mark).read(column)
+    example = f"{cells[0]!r} in column {name!r} as {numbers.dropna().iloc[0]:.15g}"
+    sheet.notes.append(f"Read {example}. Training had no {unit} there, so check that the unit is the same.")
+    return numbers
+
 # %% ../../nbs/4_library/tables/table_files.ipynb #a3f234cc
 @dataclass(frozen=True, eq=False)
 class LaterTable:
@@ -211,9 +263,13 @@ def read_by_schema(
         used = {name: places[name] for name in needed}
         if not labelled:  # else the rows are to be compared with a run's, which may have taken such cells for gaps
             sheet.check_readable(used)
-        values = read_values(sheet, used, _text_columns(schema, encoder), layout)
+        values = read_values(sheet, used, text := _text_columns(schema, encoder), layout)
         if dialect.decimal is None:
             numeric = {str(name) for name, dtype in values.frame.dtypes.items() if dtype.kind in "iuf"}
             check_marks(sheet, places, schema, values.decimal, numeric, values.grouped)
         x = values.frame if dialect.decimal is None else _with_mark(values.frame, schema, dialect.decimal)
+        mark = dialect.decimal if sheet.converted else values.decimal
+        for name in (column.name for column in schema.used if column.kind == "plain" and column.name not in text):
+            if x[name].dtype.kind == "O" and isinstance(encoder.rules[name], NumericRule):
+                x[name] = _without_currency(sheet, name, places[name], x[name], mark)
         return LaterTable(x, y, {name: sheet.column(places[name]) for name in copied}, tuple(sheet.notes))
