@@ -15,7 +15,9 @@ import pytest
 
 from wide_stoch_pac import fit, load
 from wide_stoch_pac.bounds.statements import round_up
+from wide_stoch_pac.cli.flags import as_flag
 from wide_stoch_pac.data.datasets import load_dataset, toy_clusters
+from wide_stoch_pac.tables.messages import option_style
 
 SMALL = ["--width", 20, "--epochs", 5, "--draws", 3000]
 PROGRAM = [sys.executable, "-c", "import sys; from wide_stoch_pac.cli.flags import main; sys.exit(main())"]
@@ -35,12 +37,14 @@ def test_train_states_the_guarantee_and_saves(cli):
     status, out, err = cli("train", "toy", *SMALL, "--out", "runs/a")
     assert status == 0 and "running bound" in err and "running bound" not in out
     assert f"at most {round_up(load('runs/a').certificate.bound)}" in out and "96.5%" in out and "test error" in out
+    assert "--prior-candidates by R" in out and err.count("only a guide") == 1
     assert [item.name for item in Path("runs").iterdir()] == ["a"]
 
 
 def test_json_is_the_certificate_file_and_nothing_else(cli):
     assert cli("train", "toy", *SMALL, "--out", "a", "--json")[1] == Path("a/certificate.json").read_text()
-    assert cli("train", "toy", *SMALL, "--technical")[1].strip() == load("a").summary(technical=True)
+    with option_style(as_flag):
+        assert cli("train", "toy", *SMALL, "--technical")[1].strip() == load("a").summary(technical=True)
 
 
 def test_mnist_pays_for_the_tuning_of_the_defaults(cli):
@@ -184,7 +188,7 @@ def test_a_doubt_is_stated_once(cli):
 def test_train_says_what_is_running_and_which_network_is_kept(cli, plants):
     plants.to_csv("plants.csv", index=False)
     err = cli("train", "plants.csv", "--predictor=fixed", "--prior-epochs=40", "--epochs=1", "--out=a")[2]
-    said = ["learning the prior: 100%", "only the better is kept", "epoch 1/1", "first network was the better"]
+    said = ["first stage of training: 100%", "only the better is kept", "epoch 1/1", "first network was the better"]
     assert load("a").certificate.argument == "prior" and sorted(said, key=err.index) == said
 
 

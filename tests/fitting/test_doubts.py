@@ -13,7 +13,7 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wi
 
 from wide_stoch_pac import CertifiedClassifier, certify, fit, load, verify
 from wide_stoch_pac.data.datasets import toy_clusters
-from wide_stoch_pac.data.dependence import columns_of, doubts_about
+from wide_stoch_pac.data.dependence import about_few_values, columns_of, doubts_about
 from wide_stoch_pac.report.page import render_report
 from wide_stoch_pac.saved.checksums import reseal
 
@@ -170,6 +170,29 @@ def test_only_the_user_can_say_that_duplicates_are_natural(tmp_path):
     run.save(tmp_path)
     assert "Verified." in str(verify(tmp_path, x, y, draws=150))
     assert certify(run.net, x, y, natural_duplicates=True, draws=150).doubts == ()
+
+
+def test_only_the_user_can_say_that_a_column_is_ordinary(grouped, tmp_path):
+    frame = grouped[0]
+    assert topics(fit(frame, "outcome", keep="mouse", ordinary_columns="v0", **LEARNT).doubts) == ["groups"]
+    run = fit(frame, "outcome", ordinary_columns="mouse", **LEARNT)
+    run.save(tmp_path)
+    verdict = str(verify(tmp_path, frame, "outcome", draws=200)).split("\n\n")[1]
+    assert run.doubts == () and verdict.startswith("Verified.")
+    assert all("will share the values of 'mouse'" in text for text in (run.summary(), verdict))
+    with pytest.raises(ValueError, match="names 'mice', which is not among"):
+        fit(frame, "outcome", ordinary_columns="mice", **LEARNT)
+
+
+def test_a_few_large_groups_limit_the_guarantee(tmp_path):
+    x, who, _ = visits(6, 30, spread=3, columns=3)
+    x, y = x.assign(mouse=[f"M{i}" for i in who], again=who // 3), who // 3
+    run, limit = fit(x, y, **LEARNT), "Column 'mouse' all but settles the label"
+    assert run.doubts == () and limit in run.summary().split("\n\n")[0] and run.summary().count(limit) == 1
+    run.save(tmp_path)
+    assert str(verify(tmp_path, x, y, draws=200)).split("\n\n")[1].count(limit) == 1
+    for rows, labels in ((x.drop(columns="mouse"), y), (x, np.arange(180) % 2), (x, (np.arange(180) < 5) * 1)):
+        assert about_few_values(columns_of(rows), torch.tensor(labels)) == []
 
 
 @pytest.mark.filterwarnings("ignore:The network almost never")

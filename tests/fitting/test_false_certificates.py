@@ -276,7 +276,7 @@ def test_an_estimate_does_not_reuse_the_certificates_noise():
 
 def test_advice_to_try_again_names_its_price():
     y = np.arange(400) % 40
-    with pytest.warns(UserWarning, match="bound must allow for a second try"):
+    with pytest.warns(UserWarning, match="makes the bound allow for the choice"):
         fit(np.random.RandomState(0).randn(400, 3), y, width=20, epochs=0, draws=1)
 
 

@@ -70,7 +70,7 @@ def test_coin_flips_are_not_certified_and_the_summary_advises(options):
     rng = np.random.RandomState(0)
     run = fit(rng.randn(120, 150), rng.randint(2, size=120), per_class=True, **options)
     assert min(run.certificate.bound, run.certificate.balanced_bound) > 0.5
-    assert "vacuous" in run.summary() and "What may help" in run.summary() and "prior_candidates by R" in run.summary()
+    assert all(words in run.summary() for words in ("nothing useful", "What may help", "prior_candidates by R"))
 
 
 @pytest.mark.parametrize(

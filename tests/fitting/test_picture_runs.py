@@ -152,7 +152,7 @@ def test_a_backbone_is_saved_by_name_and_digest(timm, photos, tmp_path, monkeypa
     assert "The backbone tiny.v1 never saw" in run.summary()
     run.save(tmp_path)
     assert load(tmp_path).predict_files(photos) == run.predict_files(photos)
-    assert "never saw the certified rows, which was not checked" in str(verify(tmp_path, photos))
+    assert "backbone never saw the rows on which the error was measured" in str(verify(tmp_path, photos))
 
     timm.seed = 1
     backbones._fetch.cache_clear()

@@ -58,4 +58,4 @@ def test_the_figure_without_the_charge_is_shown_and_the_charge_is_blamed(tuned):
     found = run.certificate
     uncharged = beta.isf(0.9 * 0.035 / 2, found.errors + 1, found.m - found.errors)
     assert found.argument == "prior" and f"would be {round_up(uncharged)} without that" in run.summary()
-    assert "The cause is the charge for our tuning" in run.summary() and "more rows" not in run.summary()
+    assert "defaults were tuned on this data" in run.summary() and "more rows" not in run.summary()

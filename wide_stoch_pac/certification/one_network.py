@@ -28,6 +28,7 @@ from wide_stoch_pac.certification.measurement import (
 from .single_draw import NETWORKS, certify_best_draw, draw_faults
 from ..network.model import Model
 from ..network.modules.body import drawn_weights
+from ..tables.messages import named_option
 
 # %% ../../nbs/4_library/certification/one_network.ipynb #8a9e9467
 def prior_competes(net: Model) -> bool:
@@ -67,16 +68,16 @@ def _figures(found: FixedCertificate, prior: str) -> Iterator[tuple[str, str, st
     yield "mistakes", f"{found.errors:,}", f"on m = {found.m:,} examples, a rate of {found.errors / found.m:.4f}"
     drawn = f"the best of {found.networks} draws from the posterior"
     if found.argument == "prior":
-        yield "argument", "prior", f"the prior's own network, which never saw these examples, beat {drawn}"
+        yield "network kept", "first", f"the prior's own network, from the first stage of training, beat {drawn}"
     else:
-        yield "argument", "posterior", drawn + (" beat the prior's own network" if found.prior_competes else "")
+        yield "network kept", "drawn", drawn + (" beat the prior's own network" if found.prior_competes else "")
         yield "log ratio", f"{found.log_ratio:.1f}", "nats, by which the posterior favours that draw over the prior"
 
 
 def one_network_wording(found: FixedCertificate, prior: str = "") -> Wording:
     """What is said of the certificate. `prior` describes the prior and the features."""
     drawn = found.argument == "posterior"
-    which = "the stated random draw from the trained weights" if drawn else "the one from the first stage of training"
+    which = "that the stated random choice gives after training" if drawn else "from the first stage of training"
     return Wording(
         figures=tuple(_figures(found, prior)),
         headline="for one drawn network" if drawn else "for the prior's own network",
@@ -85,12 +86,12 @@ def one_network_wording(found: FixedCertificate, prior: str = "") -> Wording:
         step_names={"learning": "log density ratio", "choices": "choices (K, draws)"},
         posterior_used=drawn,
         assumptions=(
-            "The network's own labels are used, at full precision, and not its probabilities or another threshold.",
+            "The class that the network predicts is used as it is: at full precision, and with no other threshold.",
         ),
-        to_keep_best="multiply prior_candidates by R",
-        weights_check=("draw", f"the network is {which}"),
+        to_keep_best=f"multiply {named_option('prior_candidates')} by R",
+        weights_check=("draw", f"the saved network is the one {which}"),
         recheck_name="count",
-        recheck_source="its own count",
+        recheck_source="a new count of the mistakes",
         draws_on_trust="the files cannot show that no other network was trained and set aside",
     )
 
@@ -135,4 +136,5 @@ def count_again(
     difference.subtract({(true, said): rows for true, said, rows in evidence.confusion})
     moved = sum(map(abs, difference.values())) // 2
     fits = moved <= (evaluation.clearance.abs() <= 1).sum() + own.errors // 1000 and not difference.total()
-    return [count, Check("confusion", bool(fits), f"{moved:,} rows lie in another cell than is stated")], own
+    outcome = f"differs from the stated one in {moved:,} of the rows" if moved or not fits else "is as stated"
+    return [count, Check("confusion", bool(fits), f"the table of true against predicted classes {outcome}")], own

@@ -31,6 +31,7 @@ from wide_stoch_pac.certification.measurement import (
 )
 from .samplers import exact_kl, sample_loss, sample_tally
 from ..network.model import Model
+from ..tables.messages import named_option, option
 
 # %% ../../nbs/4_library/certification/randomised.ipynb #633f2514
 def held_out_bound(errors: int, certificate: Certificate) -> float:
@@ -92,13 +93,13 @@ def randomised_wording(found: Certificate, prior: str = "") -> Wording:
         headline=on_trust if found.custom_inequality else f'with inequality="{found.inequality}"',
         measurement=f"and was wrong {found.sampled_loss:.2%} of the time.",
         divergence=f"The KL is {found.kl:,.1f} nats.",
-        advice=('one ordinary network, whose bound is often lower (predictor="fixed")',),
+        advice=(f"one ordinary network, whose bound is often lower ({option('predictor', 'fixed')})",),
         assumptions=() if choice_is_free else (caution,),
-        to_keep_best="multiply prior_candidates by R and divide delta_prime by R",
-        weights_check=("KL", f"training moved the weights by {found.kl:.4f} on this scale, as stated"),
+        to_keep_best=f"multiply {named_option('prior_candidates')} by R and divide {named_option('delta_prime')} by R",
+        weights_check=("KL", f"the measure of how far training moved the weights is {found.kl:.4f}, as stated"),
         recheck_name="loss",
-        recheck_source="new random draws",
-        draws_on_trust=f"the files cannot show that the {found.draws:,} draws were made, and made only once",
+        recheck_source="new random predictions",
+        draws_on_trust=f"the files cannot show that {found.draws:,} random predictions were made, and only once",
     )
 
 # %% ../../nbs/4_library/certification/randomised.ipynb #e2861dca

@@ -122,11 +122,15 @@ def _add_reading(parser: argparse.ArgumentParser, labelled: bool = True) -> None
 
 
 def as_flag(name: str, value: object) -> str:
-    """An option of the table readers, and any value, as they are typed on the command line."""
+    """An option, and any value, as they are typed on the command line."""
+    bare = name in ("sep", "decimal") or (name in _OPTIONS and _OPTIONS[name].metadata["kind"] != "columns")
+    if isinstance(value, dict):
+        value = " --search ".join(f"{axis}={','.join(map(str, values))}" for axis, values in value.items())
+    name = name.replace("_", "-")
     flag = "--id" if name == "beside" else f"--no-{name}" if value is False else f"--{name}"
     if value is None or isinstance(value, bool):
         return flag
-    return f"{flag} {value}" if name in ("sep", "decimal") or not isinstance(value, str) else f"{flag} {value!r}"
+    return f"{flag} {value}" if bare or not isinstance(value, str) else f"{flag} {value!r}"
 
 # %% ../../nbs/4_library/cli/flags.ipynb #2ba3bf46
 _TABLES = "a table (CSV, TSV, Excel, Parquet, Feather, JSON lines or ARFF, compressed or not)"

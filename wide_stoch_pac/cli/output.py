@@ -17,6 +17,10 @@ from wide_stoch_pac.training.trainer import Epoch
 
 # %% ../../nbs/4_library/cli/output.ipynb #4aa07f74
 _last_said = 0.0
+_KEY = (
+    "The loss measures mistakes, and the KL how far the weights have moved. "
+    "The running bound is only a guide: the certificate may be lower or higher."
+)
 
 
 def say(text: str) -> None:
@@ -31,7 +35,7 @@ class ProgressPrinter:
     """Reports the epochs and the other stages of a run."""
 
     def __init__(self) -> None:
-        self._last = 0.0
+        self._last, self._explained = 0.0, False
 
     def _due(self, wait: float, anyway: bool = False) -> bool:
         if due := anyway or time.monotonic() - self._last >= wait:
@@ -39,13 +43,16 @@ class ProgressPrinter:
         return due
 
     def epoch(self, now: Epoch) -> None:
+        if not self._explained:
+            self._explained = True
+            say(_KEY)
         if self._due(1, anyway=now.epoch in (1, now.epochs) or now.epochs <= 30):
             count = f"{now.epoch:>{len(str(now.epochs))}}/{now.epochs}"
             say(f"epoch {count}   loss {now.loss:.4f}   KL {now.kl:7.1f}   running bound {now.bound:.4f}")
 
     def stage(self, stage: str, done: int, total: int) -> None:
         if stage == "prior" and self._due(1, anyway=done == total):
-            say(f"learning the prior: {100 * done // total}%")
+            say(f"first stage of training: {100 * done // total}%")
         elif stage == "trial" and done == total:
             say("tried a feature map on a sample of the rows")
         elif stage == "certificate" and self._due(3, anyway=done == total):

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.doubts import Doubt
+from ..base.doubts import Assumption, Doubt
 from wide_stoch_pac.data.copies import (
     Neighbours,
     interpolated,
     measurements,
     near_copies,
 )
-from .groups import Pairs, effective_rows, feature_agreement, label_agreement
+from .groups import Pairs, effective_rows, feature_agreement, label_agreement, settles_label
 from .hashing import row_hashes
 from .inputs import Examples, is_frame
 from ..tables.identifiers import Labels, Numbers, count_groups, may_leak, may_name_groups
@@ -88,6 +88,10 @@ def _table(columns: Collection[Column], rows: Labels | slice) -> Numbers:
     return np.array([column.values[rows] for column in columns]).T
 
 
+def _suspects(columns: list[Column], ordinary: Collection[str]) -> list[Column]:
+    return [column for column in columns if str(column.name) not in ordinary]
+
+
 def _sample(rows: int, most: int) -> Labels:
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
@@ -96,17 +100,22 @@ _ONE_OF_EACH = (
     "keep one row of each group, chosen at random. The guarantee is then about one random row of a new group, so a "
     "large group counts for no more than a small one."
 )
+_IF_ORDINARY = (
+    "If it is an ordinary feature, such as an age or a category, whose values new rows will share, the certificate "
+    "holds: say so by naming it in ordinary_columns (--ordinary-columns)."
+)
 ABOUT_ROW_NUMBERS = (
-    f"If it only says where a row stands in the file, remove it. If it names groups of rows, {_ONE_OF_EACH}"
+    f"If the column only says where a row stands in the file, remove it. If it names groups of rows, {_ONE_OF_EACH} "
+    + _IF_ORDINARY
 )
 
 
-def row_numbers(used: list[Column], labels: Labels) -> Iterator[Doubt]:
+def row_numbers(used: list[Column], labels: Labels, ordinary: Collection[str] = ()) -> Iterator[Doubt]:
     """A doubt for each column that may give the labels away by its order."""
     rows = np.zeros(len(labels), bool)  # those that differ from the last, since a run of copies is no batch
     for each in used:
         rows |= each.values != np.roll(each.values, 1)
-    for each in used:
+    for each in _suspects(used, ordinary):
         name = each.name if isinstance(each.name, str) else ""
         if may_leak(each.values[rows], labels[rows], name, dates=each.kind == "date", text=each.text):
             runs = "runs like a row number, a batch or a time of entry, and the labels are sorted along it"
@@ -140,16 +149,16 @@ def _agreement(column: Column, used: list[Column], labels: Labels, rows: Labels)
 
 # %% ../../nbs/4_library/data/dependence.ipynb #eba4bb78
 ABOUT_GROUPS = (
-    "Rows that come in groups, such as the visits of one patient, are not independent, and deleting the column would "
-    f"only hide that. If these do, {_ONE_OF_EACH}"
+    "If the column names groups, such as patients or animals, the rows are not independent, and deleting it would "
+    f"only hide that: {_ONE_OF_EACH} {_IF_ORDINARY}"
 )
 
 
-def _groups(columns: list[Column], used: list[Column], labels: Labels) -> list[Doubt]:
+def _groups(columns: list[Column], used: list[Column], labels: Labels, ordinary: Collection[str]) -> list[Doubt]:
     rows, found = _sample(len(labels), 5000), []
     hashes = row_hashes(torch.from_numpy(_table(columns, rows)))
     different = rows[np.unique(hashes, return_index=True)[1]]  # duplicates agree in every column
-    for column in columns:
+    for column in _suspects(columns, ordinary):
         agreement = _agreement(column, used, labels, rows if _is_named(column) else different)
         if not (agreement or _is_named(column)):
             continue
@@ -167,6 +176,23 @@ def _groups(columns: list[Column], used: list[Column], labels: Labels) -> list[D
         found.append((worth, _is_named(column), Doubt("groups", because, ABOUT_GROUPS)))
     worst = [doubt for *_, doubt in sorted(found, key=lambda each: each[0])[:1]]
     return [doubt for _, named, doubt in found if named] or worst
+
+# %% ../../nbs/4_library/data/dependence.ipynb #42e2b7c4
+FEW_VALUES = "few values"
+
+
+def about_few_values(columns: list[Column], labels: Tensor, ordinary: Collection[str] = ()) -> list[Assumption]:
+    """The limit that a column sets to the guarantee if it settles the label. Of several, the finest is named."""
+    rows, indices = _sample(len(labels), 5000), labels.cpu().numpy()
+    found = [each for each in _suspects(columns, ordinary) if settles_label(each.values[rows], indices[rows])]
+    if not found:
+        return []
+    count, name = max((len(np.unique(each.values[~np.isnan(each.values)])), repr(each.name)) for each in found)
+    statement = (
+        f"Column {name} all but settles the label, so the guarantee covers only new rows with the same {count:,} "
+        "values of it. If these name groups, such as animals or sites, it says nothing about a new one."
+    )
+    return [Assumption(FEW_VALUES, statement)]
 
 # %% ../../nbs/4_library/data/dependence.ipynb #0ac18e1f
 _PROBES, _LEAST_PROBES = 64, 24
@@ -196,9 +222,15 @@ def _copies(used: list[Column], labels: Labels) -> Iterator[Doubt]:
         return
 
 # %% ../../nbs/4_library/data/dependence.ipynb #7ce2e8a1
-def doubts_about(columns: list[Column], labels: Tensor) -> list[Doubt]:
+def doubts_about(columns: list[Column], labels: Tensor, ordinary: Collection[str] = ()) -> list[Doubt]:
     """The doubts that these columns raise, exact duplicates apart."""
     indices, used = labels.cpu().numpy(), [column for column in columns if column.kind not in _LEFT_OUT]
     if not columns:
         return []
-    return _groups(columns, used, indices) or [*_copies(used, indices), *islice(row_numbers(used, indices), 3)]
+    groups = _groups(columns, used, indices, ordinary)
+    return groups or [*_copies(used, indices), *islice(row_numbers(used, indices, ordinary), 3)]
+
+
+def column_names(option: object) -> list[str]:
+    """The names in an option that takes one column or several. An array's columns are named by their places."""
+    return [] if option is None else [str(name) for name in np.array(option, object).flat]

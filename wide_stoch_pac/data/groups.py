@@ -56,3 +56,14 @@ def effective_rows(values: Numbers, agreement: float) -> int:
     """About how many independent rows would say as much as these, which come in groups by their values."""
     sizes = np.unique(values[~np.isnan(values)], return_counts=True)[1]
     return round(len(values) / (1 + agreement * float((sizes * (sizes - 1)).sum()) / len(values)))
+
+# %% ../../nbs/4_library/data/groups.ipynb #bf97f471
+def settles_label(values: Numbers, labels: Labels) -> bool:
+    """Do these values, with ten rows or more to each on average, all but give the labels?"""
+    filled = ~np.isnan(values)
+    (found, group), labels = np.unique(values[filled], return_inverse=True), labels[filled]
+    if not len(np.unique(labels)) < len(found) <= len(labels) / 10:
+        return False
+    counts = np.zeros((len(found), labels.max() + 1), int)
+    np.add.at(counts, (group, labels), 1)
+    return bool(len(labels) - counts.max(1).sum() < (len(labels) - counts.sum(0).max()) / 5)

@@ -139,6 +139,7 @@ def certify(
     inequality: str | Inequality = "kl",
     charge_tuning: bool = True,
     natural_duplicates: bool = False,
+    ordinary_columns: str | Sequence[str | int] | None = None,
     unseen: bool = False,
     backbone: str | None = None,
     picture_size: int | Sequence[int] | None = None,

@@ -27,7 +27,7 @@ from ..base.names import check_name
 from ..bounds.inequalities import MIN_EXAMPLES, Inequality
 from ..bounds.statements import Label
 from ..certification.splitting import hash_for_split, hash_in_force, seeded_split
-from ..data.dependence import columns_of, doubts_about
+from ..data.dependence import column_names, columns_of, doubts_about
 from ..data.hashing import row_hashes
 from ..data.independence import check_row_by_row, rows_to_probe
 from ..data.inputs import encode_labels, is_frame
@@ -111,7 +111,7 @@ def _fit_with_preprocessor(preprocessor: Any, x: Any, y: NDArray[Any], options: 
     step, taken = clone(preprocessor), _prior_rows(settings, len(y), data_hash)
     step.fit(_safe_indexing(x, taken), y[taken])
     if is_frame(x):  # the step may drop the very column that names the groups
-        for doubt in doubts_about(columns_of(x), encode_labels(y, len(y))[0]):
+        for doubt in doubts_about(columns_of(x), encode_labels(y, len(y))[0], column_names(settings.ordinary_columns)):
             if doubt.topic == "groups":
                 suspect(doubt)
     run = _transformed_run(step, x, y, options, data_hash)
@@ -162,6 +162,7 @@ class _Parameters(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     prior_candidates: int = 1
     charge_tuning: bool = True
     natural_duplicates: bool = False
+    ordinary_columns: str | Sequence[str | int] | None = None
     classes: Sequence[Label] | None = None
     drop: str | Sequence[str] | None = None
     keep: str | Sequence[str] | None = None

@@ -26,6 +26,7 @@ from ..network.model import Model
 from ..network.shaped.net import ShapedNet
 from ..network.stochastic import StochasticNet
 from ..saved.training_log import TrainingLog
+from ..tables.messages import option
 from ..training.calibration import Calibration, class_weights
 from ..training.objectives import Objective
 from ..training.shaped_trainer import ShapedTrainer, shaped_loss
@@ -96,8 +97,8 @@ def warn_of_neglected_classes(chosen: Candidate, classes: Sequence[Label]) -> No
         return
     if lost := neglected_classes(chosen.net, chosen.x, chosen.labels):
         names = ", ".join(repr(classes[index]) for index in lost[:3]) + (" and others" if len(lost) > 3 else "")
+        both = option("search", {"prior": ["normal", "mirrored"]})
         warn(
             f"The network almost never predicts {len(lost)} of the {len(classes)} classes: {names}. "
-            'The certificate is valid, but prior="mirrored" may give a lower one. The bound must allow for a second '
-            'try, and search={"prior": ["normal", "mirrored"]} sees to that.'
+            f"Other starting weights may do better: {both} tries both kinds, and makes the bound allow for the choice."
         )

@@ -42,7 +42,7 @@ def _searched(point: Settings) -> dict[str, object]:
 
 def _train(candidate: CandidatePlan, prior: BuiltPrior, run_trainer: RunTrainer) -> Candidate:
     if candidate.settings.predictor == "fixed" and prior_competes(prior.net) and candidate.trainer.settings.epochs != 0:
-        follower().note("The prior is one network. The epochs below train a second, and only the better is kept.")
+        follower().note("That gave one network. The epochs below train a second, and only the better is kept.")
     return candidate.trainer.train(prior, run_trainer)
 
 

@@ -174,6 +174,9 @@ class _Options(_PriorOptions):
         True, "switch", "on data that our defaults were tuned on, multiply K by what that cost"
     )
     natural_duplicates: bool = _option(False, "switch", "state that equal rows are separate cases, and not copies")
+    ordinary_columns: str | Sequence[str | int] | None = _option(
+        None, "columns", "state that these columns name no groups or batches, and that new rows will share their values"
+    )
     classes: "Sequence[Label] | None" = _option(None, "labels", "the label set; by default inferred from the labels")
     drop: str | Sequence[str] | None = _option(None, "columns", "a table's columns to leave out")
     keep: str | Sequence[str] | None = _option(None, "columns", "columns to use although they look like identifiers")
@@ -226,6 +229,8 @@ class Settings(_Options):
         known = [option.name for option in fields(cls)]
         for name in options.keys() - known:
             hint = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
+            if "group" in name:  # the nearest name is drop
+                hint = "; if the rows come in groups, keep one random row of each: dropping the column only hides them"
             raise TypeError(f"unknown option {name!r}{hint}")
         return cls(**options)
 

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..base.doubts import Assumption, suspect
-from ..data.dependence import columns_of, doubts_about
+from ..data.dependence import about_few_values, column_names, columns_of, doubts_about
 from ..data.inputs import Examples, is_frame
 from ..data.known_sets import recognise_table
 from ..data.preprocessing import Preprocessor
 from .input_kinds import Data, Features, InputKind
 from .settings import Settings
+from ..tables.messages import listed, option
 
 if TYPE_CHECKING:  # only tables need pandas
     from pandas import DataFrame
@@ -29,10 +30,16 @@ if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.schema import Schema
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #7a94f52d
-def examine(data: Data, given: object = None) -> Data:
+def examine(data: Data, given: object = None, ordinary_columns: object = None) -> Data:
     """The data, with any doubt that its rows raise. `given` is the table that its schema read them from."""
-    doubts = doubts_about(columns_of(data.examples, data.schema, given), data.labels)
-    return replace(data, assumptions=(*data.assumptions, *map(suspect, doubts)))
+    columns, ordinary = columns_of(data.examples, data.schema, given), column_names(ordinary_columns)
+    names = [str(column.name) for column in columns]
+    if (unknown := [name for name in ordinary if name not in names]) and data.split_hash is None:  # not transformed
+        raise ValueError(f"{option('ordinary_columns')} names {unknown[0]!r}, which is not among {listed(names)}")
+    doubts = doubts_about(columns, data.labels, ordinary)
+    grouped = any(doubt.topic == "groups" for doubt in doubts)
+    limits = [] if grouped else about_few_values(columns, data.labels, ordinary)
+    return replace(data, assumptions=(*data.assumptions, *map(suspect, doubts), *limits))
 
 # %% ../../nbs/4_library/fitting/table_input.ipynb #66697725
 class ArrayInput(InputKind):
@@ -42,7 +49,7 @@ class ArrayInput(InputKind):
         return isinstance(x, Tensor)
 
     def prepare(self, data: Data, settings: Settings) -> Data:
-        return examine(data)
+        return examine(data, None, settings.ordinary_columns)
 
     def default_prior(self, x: Examples, settings: Settings) -> str:
         as_table = x.ndim == 2 and settings.predictor == "fixed" and settings.posterior == "diagonal"
@@ -60,7 +67,6 @@ _INFERRED_TYPES = Assumption(
 
 def _infer_schema(frame: "DataFrame", settings: Settings) -> "Schema":
     from wide_stoch_pac.tables.column_types import infer_column_types
-    from wide_stoch_pac.tables.messages import listed
 
     found = infer_column_types(frame, drop=settings.drop, keep=settings.keep)
     for note in found.notes:
@@ -106,7 +112,8 @@ class TableInput(InputKind):
         read = schema(frame)
         known_as = data.known_as or (None if read.shape == frame.shape else _known_table(frame, schema))
         assumptions = (*data.assumptions, _INFERRED_TYPES)
-        return examine(replace(data, examples=read, assumptions=assumptions, schema=schema, known_as=known_as), frame)
+        data = replace(data, examples=read, assumptions=assumptions, schema=schema, known_as=known_as)
+        return examine(data, frame, settings.ordinary_columns)
 
     def default_prior(self, x: Examples, settings: Settings) -> str:
         return "learnt"

@@ -34,7 +34,7 @@ def about_duplicates(facts: DataFacts, natural: bool) -> tuple[Assumption, ...]:
     """What the record says of the duplicates, if there are enough of them to matter."""
     if (doubt := doubt_of_duplicates(facts)) is None:
         return ()
-    statement = f"No row was copied or oversampled, as natural_duplicates=True says, although {doubt.because}."
+    statement = f"No row was copied or oversampled, as the user states, although {doubt.because}."
     return (Assumption("duplicates", statement) if natural else suspect(doubt),)
 
 # %% ../../nbs/4_library/fitting/tuning.ipynb #36470a1c

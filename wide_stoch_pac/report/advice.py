@@ -15,6 +15,7 @@ from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
 from .assumptions import doubts_of
 from ..saved.record import Record
+from ..tables.messages import option
 
 # %% ../../nbs/4_library/report/advice.ipynb #f6d0d32b
 def without_tuning(record: Record) -> BaseCertificate | None:
@@ -26,7 +27,7 @@ def without_tuning(record: Record) -> BaseCertificate | None:
 def _about_the_tuning(record: Record, uncharged: BaseCertificate) -> str:
     reasons = " and ".join(dict.fromkeys(charge.reason for charge in record.charges if charge.tuning))
     return (
-        f"The bound allows for {reasons}, and would be {round_up(uncharged.bound)} without that. "
+        f"The bound is raised to allow for {reasons}, and would be {round_up(uncharged.bound)} without that. "
         "That figure is no guarantee here: it shows what to expect on similar data that played no part in our choices."
     )
 
@@ -50,12 +51,13 @@ def _classes_beat_guessing(record: Record) -> bool:
 def _remedies(record: Record) -> Iterator[str]:
     found, data = record.certificate, record.facts.data
     if data.majority_error < (1 - 1 / len(record.classes)) / 2 and not found.class_statements:
-        yield 'a bound for each class, since one class is so common (per_class=True, class_weight="balanced")'
+        both = f"{option('per_class', True)} and {option('class_weight', 'balanced')}"
+        yield f"a bound for each class, since one class is so common ({both})"
     yield from argument_of(found).wording(found).advice
     if (framing := record.preprocessor.framing) is not None and framing.backbone is None:
-        yield 'a pretrained model, for photographs (backbone="resnet18.a1_in1k")'
+        yield f"a pretrained model, for photographs ({option('backbone', 'resnet18.a1_in1k')})"
     if record.recipe.name != "learnt":
-        yield 'a first stage of training on part of the rows (prior="learnt")'
+        yield f"a first stage of training on part of the rows ({option('prior', 'learnt')})"
     if more_rows_may_help(record):
         yield "more rows, which narrow the gap between the measured error and the bound"
     elif not doubts_of(record):
@@ -64,7 +66,7 @@ def _remedies(record: Record) -> Iterator[str]:
 
 def _cause(record: Record, uncharged: BaseCertificate | None) -> str:
     if uncharged is not None and uncharged.bound < record.facts.data.majority_error:
-        return "The cause is the charge for our tuning, and not your data or your options."
+        return "The cause is not your options, but that the library's defaults were tuned on this data."
     if _has_tiny_classes(record):
         return (
             f"The likely cause is that {record.facts.data.rows:,} rows are spread over {len(record.classes):,} "
@@ -79,14 +81,14 @@ def caveats(record: Record) -> Iterator[str]:
     if found.bound >= facts.data.majority_error and _classes_beat_guessing(record):
         yield "The overall bound is no better than always guessing the commonest class, but the classes' bounds are."
     elif found.bound >= facts.data.majority_error:
-        yield "The certificate is vacuous: it promises no less error than always guessing the commonest class."
+        yield "The certificate says nothing useful: it promises no less error than always guessing the commonest class."
         yield _cause(record, uncharged)
     if uncharged is not None:
         yield _about_the_tuning(record, uncharged)
     if facts.held_out is not None and facts.held_out.bound < found.bound:
         yield (
             f"The network from the first stage of training has a smaller bound, {round_up(facts.held_out.bound)}. "
-            'That does not cover this one, but predictor="fixed" certifies the better of the two stages.'
+            f"That does not cover this one, but {option('predictor', 'fixed')} certifies the better of the two stages."
         )
     if grid := facts.settings.get("search"):
         yield f"The search chose {', '.join(f'{name} = {facts.settings[name]}' for name in grid)}."

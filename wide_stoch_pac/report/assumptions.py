@@ -12,24 +12,23 @@ from dataclasses import replace
 from ..base.doubts import Assumption, Doubt, with_new_topics
 from ..base.names import name_of
 from ..certification.arguments import argument_of
-from ..data.dependence import ABOUT_GROUPS, ABOUT_ROW_NUMBERS
+from ..data.dependence import ABOUT_GROUPS, ABOUT_ROW_NUMBERS, column_names
 from ..data.preprocessing import Preprocessor
 from ..network.provenance import Provenance, Recipe
 from ..saved.facts import doubt_of_duplicates
 from ..saved.record import Record
+from ..tables.messages import listed, named_option, option
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #c1c32dc1
 def _about_the_model(record: Record) -> Iterator[Assumption]:
     if (plan := record.architecture.module) is None:
         return
     if record.recipe.pretrained:
-        yield Assumption(
-            "prior",
-            "The module's own weights, which were kept, never saw the certified rows, as pretrained=True states.",
-        )
+        stated = f"as {option('pretrained', True)} states"
+        yield Assumption("prior", f"The module's own weights, which were kept, never saw the certified rows, {stated}.")
     if plan.name == "custom":
-        listed = ", ".join(plan.kept[:4]) + (" and others" if len(plan.kept) > 4 else "")
-        constants = f"its constants (among them {listed})" if listed else "any constants in it"
+        some = ", ".join(plan.kept[:4]) + (" and others" if len(plan.kept) > 4 else "")
+        constants = f"its constants (among them {some})" if some else "any constants in it"
         chosen = f"its architecture and {constants} were not chosen by looking at the certified rows"
         yield Assumption("model", f"The module treats each row alone, and {chosen}.")
     if record.facts.settings.get("augment") == "custom":
@@ -52,8 +51,11 @@ def _about_the_options(record: Record) -> Iterator[Assumption]:
     if record.architecture.activation == "custom":
         yield Assumption("activation", "The custom activation was not fitted to the certified rows.")
     if recipe.fraction is not None and isinstance(record.facts.settings.get("class_weight"), dict):
-        statement = 'The class weights were not worked out from these labels. class_weight="balanced" does that safely.'
-        yield Assumption("prior", statement)
+        safely = f"For that, {option('class_weight', 'balanced')} is safe."
+        yield Assumption("prior", f"The class weights were not worked out from these labels. {safely}")
+    if names := column_names(record.facts.settings.get("ordinary_columns")):
+        stated = f"New rows will share the values of {listed(names)}, which name no groups or batches"
+        yield Assumption("ordinary columns", f"{stated}, as the user states.")
     if record.certificate.custom_inequality:
         yield Assumption("inequality", "The custom inequality is valid, and gave what is stated.")
 
@@ -66,8 +68,8 @@ def _about_the_pictures(steps: Preprocessor) -> Iterator[Assumption]:
     if framing.inferred:
         yield Assumption(
             "pictures",
-            "The sizes and colour modes of these pictures are a fact about their source (picture_size and colour fix "
-            "both beforehand).",
+            "The sizes and colour modes of these pictures are a fact about their source "
+            f"({named_option('picture_size')} and {named_option('colour')} fix both beforehand).",
         )
 
 # %% ../../nbs/4_library/report/assumptions.ipynb #64f5bb17
@@ -122,7 +124,7 @@ def assumptions(record: Record) -> Iterator[str]:
     """All that the certificate rests on, in sentences."""
     wording = argument_of(record.certificate).wording(record.certificate)
     yield "The rows are independent: none is a copy of another, and no two come from one patient or the like."
-    beyond = ", beyond the tries allowed for" if record.certificate.prior_candidates > 1 else ""
+    beyond = ", beyond the choices allowed for" if record.certificate.prior_candidates > 1 else ""
     yield (
         f"This run was not picked from several on these rows{beyond}. "
         f"To keep the best of R runs, fix R first, and in each {wording.to_keep_best}."

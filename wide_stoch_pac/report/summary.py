@@ -15,6 +15,7 @@ from ..base.doubts import Doubt
 from ..bounds.charges import spell_count
 from ..bounds.statements import round_up
 from ..certification.arguments import argument_of
+from ..data.dependence import FEW_VALUES
 from ..data.preprocessing import Preprocessor
 from .advice import caveats, without_tuning
 from .assumptions import assumptions, doubts_of
@@ -40,6 +41,10 @@ def short_label(label: object) -> str:
     return printable(text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…")
 
 
+def _sentences(text: str, indent: str = "") -> str:
+    return re.sub(r"(?<=[\w)]\.) (?=[A-Z])", "\n" + indent, printable(text))
+
+
 def _quoted(label: object) -> str:
     return f"'{short_label(label)}'" if isinstance(label, str) else str(label)
 
@@ -50,11 +55,16 @@ def reasons(doubts: Sequence[Doubt]) -> str:
     return ", and ".join([f"because {printable(doubt.because)}" for doubt in (doubts[:2] if more else doubts)] + more)
 
 
+def _limits(record: Record) -> list[str]:
+    return [item.statement for item in record.facts.trusted if item.topic == FEW_VALUES]
+
+
 def guarantee(record: Record) -> str:
     """What the certificate promises, after any reason to suspect that it is void."""
+    promise = "\n".join([record.certificate.sentence(), *map(_sentences, _limits(record))])
     if not (doubts := doubts_of(record)):
-        return record.certificate.sentence()
-    return f"This certificate may be void, {reasons(doubts)}.\nIf it is not void:\n{record.certificate.sentence()}"
+        return promise
+    return f"This certificate may be void, {reasons(doubts)}.\nIf it is not void:\n{promise}"
 
 
 def in_brief(record: Record) -> str:
@@ -127,12 +137,15 @@ def _comparisons(record: Record) -> Iterator[Line]:
 # %% ../../nbs/4_library/report/summary.ipynb #6ce30784
 def _plain_lines(record: Record) -> Iterator[Line]:
     found, rows = record.certificate, record.facts.data.rows
-    share = f"all {rows:,} rows" if found.m == rows else f"the {found.m:,} certified rows, of {rows:,} in all"
+    named = " (called the certified rows below)" * any("certified" in each for each in assumptions(record))
+    some = f"{found.m:,} of the {rows:,} rows{named}; the rest went to the first stage of training"
+    share = f"all {rows:,} rows{named}" if found.m == rows else some
     yield "measured error", f"{found.overall.measured:.4f}", f"on {share}"
     yield from _comparisons(record)
-    if found.prior_candidates > 1:
-        why = "; ".join(charge.reason for charge in record.charges)
-        yield "tries", spell_count(found.prior_candidates), f"which the bound allows for: {why}"
+    uncharged = without_tuning(record)  # our own tuning has a sentence to itself
+    if (choices := (uncharged or found).prior_candidates) > 1:
+        why = "; ".join(charge.reason for charge in record.charges if not (charge.tuning and uncharged))
+        yield "choices", spell_count(choices), f"the bound holds for the best of this many sets of options ({why})"
     yield from _picture_lines(record.preprocessor)
 
 
@@ -161,15 +174,11 @@ _TERMS = (
 )
 
 
-def _sentences(text: str, indent: str = "") -> str:
-    return re.sub(r"(?<=[\w)]\.) (?=[A-Z])", "\n" + indent, printable(text))
-
-
 def summarise(run: RunContents, *, technical: bool = False) -> str:
     """The text that `wide-stoch-pac train` prints. `technical` gives all the terms of the bound."""
     record = run.record
     lines = summary_lines(record) if technical else _plain_lines(record)
-    assumed = [f"- {_sentences(each, '  ')}" for each in assumptions(record)]
+    assumed = [f"- {_sentences(each, '  ')}" for each in assumptions(record) if each not in _limits(record)]
     paragraphs = [
         [guarantee(record)],
         [_sentences(advice) for advice in dict.fromkeys(doubt.advice for doubt in doubts_of(record))],

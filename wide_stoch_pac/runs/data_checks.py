@@ -19,7 +19,7 @@ from ..bounds.statements import BaseCertificate
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
 from ..certification.splitting import hash_for_split
-from ..data.dependence import columns_of, doubts_about
+from ..data.dependence import FEW_VALUES, about_few_values, column_names, columns_of, doubts_about
 from ..data.hashing import RowHashes
 from ..data.inputs import Examples, encode_labels, take
 from ..data.known_sets import recognise, recognise_table
@@ -58,15 +58,20 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
         return
     if (doubt := doubt_of_duplicates(found)) and not run.facts.settings.get("natural_duplicates"):
         yield doubt
-    yield from doubts_about(columns_of(canonical, run.preprocessor.schema), labels)
+    columns = columns_of(canonical, run.preprocessor.schema)
+    ordinary = column_names(run.facts.settings.get("ordinary_columns"))
+    yield from (doubts := doubts_about(columns, labels, ordinary))
+    if not {FEW_VALUES, "groups"} & {item.topic for item in (*run.facts.trusted, *doubts)}:
+        yield from (Check(item.topic, None, item.statement) for item in about_few_values(columns, labels, ordinary))
     digits = "" if stated.exact_fingerprint else ", to the seven digits that this run recorded"
     yield Check("data", True, f"the fingerprint of all {len(x):,} rows matches{digits}")
     transformed = any(item.topic == "preprocessor" for item in run.facts.trusted)  # the hash was of the raw rows
     if (data_hash := run.net.provenance.recipe.data_hash) is not None and transformed:
-        yield Check("split's hash", None, "it is of the rows before the preprocessor, which are not at hand")
+        yield Check("split's hash", None, "the rows were shuffled by their values before the preprocessor, not these")
     elif data_hash is not None:
         same = data_hash == hash_for_split(canonical, labels)
-        yield Check("split's hash", same, f"the rows {'were' if same else 'were not'} split by a hash of this data")
+        shuffle = "the shuffle that chose which rows to set aside"
+        yield Check("split's hash", same, f"{shuffle} {'was' if same else 'was not'} seeded by this very data")
     yield from _check_tuning(run, canonical, identity)
 
 # %% ../../nbs/4_library/runs/data_checks.ipynb #055984d7
@@ -77,8 +82,8 @@ def _check_preprocessing(run: Run, x: Examples, prior_rows: NDArray[np.int64]) -
         _, rows = steps.refitted(theirs, run.net.device, steps.has_ramps)
         stored = run.features(theirs)
         same = rows.shape == stored.shape and torch.allclose(rows, stored, rtol=1e-3, atol=1e-3)
-        outcome = "the same" if same else "other"
-        yield Check("preprocessing", same, f"fitting it again to the prior's rows alone gives {outcome} features")
+        outcome = "are" if same else "are not"
+        yield Check("preprocessing", same, f"the scaling and encoding {outcome} what the rows set aside give alone")
 
 
 def measure_again(

@@ -95,7 +95,7 @@ def _contradictions(run: Run) -> Iterator[str]:
 
 def _check_record(run: Run) -> Check:
     found = "; ".join(_contradictions(run))
-    return Check("record", not found, found or "the numbers of rows, draws and tries agree with the settings")
+    return Check("record", not found, found or "the figures and the options that the run states agree with one another")
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #fa4430e1
 def _check_prior(run: Run) -> Check:
@@ -103,8 +103,8 @@ def _check_prior(run: Run) -> Check:
     if same is None and recipe.name == "normal":
         return Check("prior", None, "remaking the module's first weights needs the module, and the same build of torch")
     if same is None:
-        return Check("prior", None, f"its weights cannot show which rows this {recipe.name} prior saw")
-    built = f"those that the {recipe.name} prior gives from seed {recipe.seed}, with no data"
+        return Check("prior", None, f"the starting weights ({recipe.name}) cannot show which rows they came from")
+    built = f"the random ones ({recipe.name}) that seed {recipe.seed} gives, with no data"
     return Check("prior", same, f"the starting weights {'are' if same else 'are not'} {built}")
 
 
@@ -114,16 +114,16 @@ def _check_split(run: Run) -> Check:
         blank = Preprocessor.fixed(steps.conform(torch.zeros(1, *steps.shape)), "none")
         unfitted = recipe.fraction is None and steps.scaler is None and steps.encoder == blank.encoder
         fitted = "and nothing was fitted before training" if unfitted else "yet something was fitted before training"
-        return Check("split", unfitted, f"no rows were set aside to learn the prior, {fitted}")
+        return Check("split", unfitted, f"no rows were set aside for a first stage of training, {fitted}")
     if recipe.fraction is None or recipe.seed != run.facts.settings["seed"]:
-        return Check("split", False, "rows were set aside to learn the prior, but its share or seed is not this run's")
+        return Check("split", False, "rows were set aside for a first stage, but by another share or seed")
     if rows > max(20_000_000, 1000 * len(run.prior_rows)):  # shuffling them would take gigabytes
         return Check("split", False, f"it claims {rows:,} rows, too many beside the {len(run.prior_rows):,} set aside")
     counted = rows == run.certificate.m + len(run.prior_rows)
     same = counted and np.array_equal(
         seeded_split(rows, recipe.fraction, run.facts.settings["seed"], recipe.data_hash)[0], run.prior_rows
     )
-    set_aside = f"the {len(run.prior_rows):,} rows set aside to learn the prior"
+    set_aside = f"the {len(run.prior_rows):,} rows set aside for the first stage of training"
     return Check("split", same, f"{set_aside} {'are' if same else 'are not'} those that the seed picks")
 
 # %% ../../nbs/4_library/runs/file_checks.ipynb #58479492

@@ -19,6 +19,7 @@ from ..bounds.charges import spell_count
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
 from ..certification.measurement import Check
+from ..data.dependence import FEW_VALUES
 from ..features.maps import FeatureMap
 from ..network.modules.copying import ModuleSource
 from ..report.assumptions import doubts_of, unchecked_assumptions
@@ -56,11 +57,13 @@ class Verification:
         return "\n".join([*map(printable, lines), "", *_conclusion(self)])
 
 # %% ../../nbs/4_library/runs/verification.ipynb #a12e0d31
-_PROVISOS = {
-    ("prior", "features", "activation", "preprocessor"): (
-        "It holds only if the starting weights and the features never saw the certified rows, which was not checked."
-    ),
+_MUST_NOT_SEE = {
+    "prior": "the starting weights",
+    "features": "the feature map or backbone",
+    "activation": "the activation",
+    "preprocessor": "the user's preprocessor",
 }
+_ON_COLUMNS = (FEW_VALUES, "ordinary columns")
 
 
 def _conclusion(result: Verification) -> Iterator[str]:
@@ -76,7 +79,9 @@ def _conclusion(result: Verification) -> Iterator[str]:
         source, bound = argument_of(own).wording(own).recheck_source, round_up(own.bound)
         verdict = "Its figures are right." if result.doubts else "Verified."
         yield f"{verdict} From {source}, the verifier's own certificate is {bound}, with confidence {own.confidence}."
-        yield from (proviso for names, proviso in _PROVISOS.items() if unchecked.intersection(names))
+        if parts := " and ".join(part for name, part in _MUST_NOT_SEE.items() if name in unchecked):
+            yield f"It holds only if {parts} never saw the rows on which the error was measured, which was not checked."
+        yield from (printable(check.detail) for check in result.checks if check.name in _ON_COLUMNS)
     if any(check.name == "inequality" for check in result.checks):
         instead = "" if own is None else " The verifier used the kl inequality."
         yield f"The run's stated bound comes from a custom inequality, and was not checked.{instead}"
@@ -91,8 +96,8 @@ def _check_functions(run: Run) -> Iterator[Check]:
 
 def _beyond_checking(run: Run) -> Iterator[Check]:
     found = run.certificate
-    allowed = f"the bound allows for {spell_count(found.prior_candidates)}"
-    yield Check("K", None, f"the files cannot show how many settings were tried on these rows; {allowed}")
+    allowed = f"the bound allows for K = {spell_count(found.prior_candidates)} of them"
+    yield Check("K", None, f"the files cannot show how many sets of options were tried on these rows; {allowed}")
     yield Check("draws", None, argument_of(found).wording(found).draws_on_trust)
     for item in unchecked_assumptions(run.record):
         yield Check(item.topic, None, item.statement)

@@ -22,8 +22,13 @@ _OPTION_STYLE: ContextVar[Callable[[str, object], str]] = ContextVar("option sty
 
 
 def option(name: str, value: object = None) -> str:
-    """An option of the readers, with or without a value, as the user would write it."""
+    """An option, with or without a value, as the user would write it."""
     return _OPTION_STYLE.get()(name, value)
+
+
+def named_option(name: str) -> str:
+    """An option as a word in a sentence."""
+    return option(name).removesuffix("=")
 
 
 @contextmanager
