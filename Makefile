@@ -7,6 +7,8 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL_TORCH = $(if $(TORCH_INDEX),$(BIN)/pip install --index-url '$(TORCH_INDEX)' torch torchvision)
+# One thread for each worker, and bytecode that is kept for the new interpreters that the tests start.
+TESTING := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
 .PHONY: run test lint test-types test-notebooks test-library gpu docs notebooks export
 
@@ -25,10 +27,10 @@ test-types: .venv/.dev
 	$(BIN)/mypy
 
 test-notebooks: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
+	$(TESTING) $(BIN)/python scripts/run_nbdev_test.py
 
 test-library: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	$(TESTING) $(BIN)/pytest --numprocesses 2
 
 gpu:  ## run the tests that need a GPU and, if they pass, store its benchmark in results/gpu.json
 	@nvidia-smi -L 2>/dev/null | grep -q GPU || \

@@ -1,4 +1,9 @@
-"""Small data and runs that many tests share."""
+"""Small data and runs that many tests share, and the work that they need not repeat."""
+
+import copy
+import gc
+import sys
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -7,7 +12,27 @@ import pytest
 from wide_stoch_pac.cli.flags import main
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)  # torch brings a million objects, and Python's default walks them again and again
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()
+
+
+def keep_torchs_onnx_registry():
+    """Torch parses its whole library of ONNX functions for every trace. If it moves that code, this does nothing."""
+    registry = getattr(sys.modules.get("torch.onnx._internal.exporter._registration"), "ONNXRegistry", None)
+    if (build := getattr(registry, "from_torchlib", None)) and not hasattr(build, "cache_info"):
+        registry.from_torchlib = staticmethod(cache(build))
+
+
 def pytest_runtest_setup(item):
+    keep_torchs_onnx_registry()
     if item.get_closest_marker("gpu"):
         import torch  # the process that only hands out the tests has no need of it
 
@@ -15,8 +40,22 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
 
 
+@cache
+def result_of(function):
+    return function()
+
+
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def mnist_read_once(monkeypatch):
+    """Each later load of the packaged MNIST gives a copy of the first."""
+    from wide_stoch_pac.data import datasets
+
+    read = datasets._packaged_mnist
+    monkeypatch.setattr(datasets, "_packaged_mnist", lambda: copy.deepcopy(result_of(read)))
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch, mnist_read_once):
     """Runs the command line in an empty folder, and returns (status, standard output, standard error)."""
     monkeypatch.chdir(tmp_path)
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 TOOLS = ["pip", "python", "wide-stoch-pac", "ruff", "mypy", "pytest", "nbdev_test", "nbdev_export", "nbdev_docs"]
 REACHES = {
     "run": {"wide-stoch-pac"},
-    "test": {"ruff", "mypy", "nbdev_test", "pytest"},
+    "test": {"ruff", "mypy", "python", "pytest"},
     "export": {"nbdev_export"},
     "notebooks": {"python"},
     "docs": {"nbdev_docs"},
@@ -53,6 +53,10 @@ def test_a_target_installs_and_then_reaches_its_tools(make, target):
     status, calls, _ = make(target)
     assert status == 0 and calls[0].startswith("pip install -e") and names(calls) == {"pip", *REACHES[target]}
     assert not any("index" in call for call in calls)
+
+
+def test_make_test_runs_every_notebook(make):
+    assert "python scripts/run_nbdev_test.py" in make("test")[1]
 
 
 @pytest.mark.parametrize("tool", sorted(REACHES["test"]))

@@ -225,7 +225,7 @@ def test_labels_left_among_the_features_are_refused(plants):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-def test_no_digit_is_lost_under_eq_6(seed):
+def test_no_digit_is_lost_under_eq_6(seed, mnist_read_once):
     """Without the blurred start, these two priors leave two digits each unlearnt."""
     data = load_dataset("mnist")
     run = fit(data.x[:20_000], data.y[:20_000], width=300, epochs=4, draws=1, seed=seed)
