@@ -34,14 +34,15 @@ def cells(path, kind):
 
 def shape(node):
     """A body without its docstring, and with its arguments and variables numbered in place of their names."""
-    body = ast.parse(ast.unparse(ast.Module(node.body[ast.get_docstring(node) is not None :], [])))
+    body = ast.Module(node.body[ast.get_docstring(node) is not None :], [])
+    parts = list(ast.walk(body))
     own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
-    own |= {each.id for each in ast.walk(body) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    own |= {each.id for each in parts if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     numbers = {}
-    for each in ast.walk(body):
+    for each in parts:
         if isinstance(each, ast.Name) and each.id in own:
             each.id = numbers.setdefault(each.id, f"_{len(numbers)}")
-    return ast.dump(body) if len(list(ast.walk(body))) >= LEAST_NODES else None
+    return ast.dump(body) if len(parts) >= LEAST_NODES else None
 
 
 def definitions(notebook, source):

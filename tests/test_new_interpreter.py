@@ -1,11 +1,16 @@
 """What only a new interpreter can show. Importing torch takes seconds, so one interpreter answers every question."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from wide_stoch_pac import fit
+from wide_stoch_pac.data.datasets import toy_clusters
 
 SCRIPT = """
 import json, resource, sys
@@ -39,12 +44,24 @@ try:
 except ImportError as error:
     found["import error"] = str(error)
 print(json.dumps(found))
+
+from wide_stoch_pac.cli import main
+sys.exit(main())
 """
+LABELS = ["猫", "犬", "鳥"]
 
 
 @pytest.fixture(scope="module")
-def found():
-    return json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[1]))
+def found(tmp_path_factory):
+    """The script's answers, and what it printed as the command `predict`, where the locale cannot spell the labels."""
+    folder, (x, y) = tmp_path_factory.mktemp("predict"), toy_clusters(30)
+    fit(x, np.array(LABELS)[y], prior="learnt", width=4, prior_epochs=2, epochs=1, draws=40).save(folder / "run")
+    np.savez(folder / "new.npz", x=x)
+    command = [sys.executable, "-c", SCRIPT, "predict", folder / "run", folder / "new.npz"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, stdout=subprocess.PIPE)
+    answers, _, printed = done.stdout.partition(b"\n")
+    return json.loads(answers) | {"predict": (done.returncode, printed)}
 
 
 def test_the_network_and_its_loss_do_not_import_matplotlib(found):
@@ -64,3 +81,9 @@ def test_freed_arrays_come_back_without_page_faults(found):
     if kept is None:
         pytest.skip("the setting needs a recent glibc")
     assert kept < plain / 10
+
+
+def test_predictions_are_written_in_utf_8_whatever_the_locale(found):
+    status, printed = found["predict"]
+    header, *labels = printed.decode("utf-8").split()
+    assert status == 0 and header == "label" and len(labels) == 30 and set(labels) <= set(LABELS)

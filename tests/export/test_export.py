@@ -205,17 +205,17 @@ def test_text_beyond_the_stated_limits_stops_the_export(tmp_path):
 @pytest.mark.parametrize("activation", BUILT_IN["activation"])
 def test_every_activation(tmp_path, activation):
     x, y = points()
-    assert_same_labels(fit(x, y, **SMALL | {"activation": activation, "bias": True}), tmp_path, x)
+    assert_same_labels(fit(x, y, **SMALL | {"activation": activation, "bias": True, "prior_epochs": 10}), tmp_path, x)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"width": (8, 6)},
+        {"width": (8, 6), "prior_epochs": 20},
         {"prior": "learnt", "prior_epochs": 2},
         {"posterior": "shaped", "hidden": "none"},
         {"posterior": "shaped", "hidden": "frozen", "direct": 0.5},
-        {"activation": by_quadrature(nn.functional.softplus)},
+        {"activation": by_quadrature(nn.functional.softplus), "prior_epochs": 10},
     ],
 )
 def test_every_kind_of_network(tmp_path, options):
@@ -226,7 +226,7 @@ def test_every_kind_of_network(tmp_path, options):
 @pytest.mark.parametrize("classes", [(False, True), (-5, 2**40), (1.0, 3.0), ("1", "<b>猫</b>")])
 def test_labels_keep_their_type(tmp_path, classes):
     x, y = points()
-    labels = assert_same_labels(fit(x, [classes[i % 2] for i in y], **SMALL), tmp_path, x)
+    labels = assert_same_labels(fit(x, [classes[i % 2] for i in y], **SMALL, prior_epochs=10), tmp_path, x)
     assert {type(label) for label in labels.tolist()} == {type(classes[0])}
 
 
@@ -312,7 +312,7 @@ def test_a_module_is_checked_on_real_rows_that_no_copy_of_the_run_holds(tmp_path
 )
 def test_code_that_depends_on_the_size_of_the_batch(tmp_path, features):
     x, y = points()
-    assert_same_labels(fit(x, y, **SMALL | {"features": features}), tmp_path, np.tile(x, (30, 1)))
+    assert_same_labels(fit(x, y, **SMALL | {"features": features, "prior_epochs": 20}), tmp_path, np.tile(x, (30, 1)))
 
 
 def test_the_file_leads_with_a_doubt(tmp_path):

@@ -3,8 +3,6 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -165,14 +163,3 @@ def test_refusals_give_advice_that_works():
     dataset = TensorDataset(torch.tensor(x), torch.tensor(y))
     with pytest.raises(ValueError, match=r"pass its \.dataset"):
         fit(DataLoader(dataset, sampler=WeightedRandomSampler([1.0] * 30, 60)))
-
-
-def test_predictions_are_written_in_utf_8_whatever_the_locale(tmp_path, monkeypatch):
-    x, y = toy_clusters(30)
-    fit(x, np.array(["猫", "犬", "鳥"])[y], **QUICK).save(tmp_path / "run")
-    np.savez(tmp_path / "new.npz", x=x)
-    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
-    program = "import sys; from wide_stoch_pac.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", program, "predict", tmp_path / "run", tmp_path / "new.npz"]
-    header, *labels = subprocess.check_output(command, cwd=Path(__file__).parents[2]).decode("utf-8").split()
-    assert header == "label" and len(labels) == 30 and set(labels) <= {"猫", "犬", "鳥"}

@@ -18,7 +18,7 @@ from wide_stoch_pac.cli.flags import main
 from wide_stoch_pac.network.activations import ERF, LEAKY_RELU, SIGN, TANH, by_quadrature, leaky_relu
 from wide_stoch_pac.network.moments import RELU, SIN
 
-COMMON = {"width": 24, "epochs": 10, "batch_size": 60, "draws": 2400, "device": "cpu"}
+COMMON = {"width": 24, "epochs": 6, "batch_size": 60, "draws": 2400, "device": "cpu"}
 
 
 def own_prior(sizes, bias, rng):
