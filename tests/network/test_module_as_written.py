@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from wide_stoch_pac import certify, fit, stochastic, verify
+from wide_stoch_pac import certify, fit, load, stochastic, verify
 from wide_stoch_pac.base.doubts import Doubt, suspect
 from wide_stoch_pac.certification import counting
 from wide_stoch_pac.fitting.estimator import CertifiedClassifier
@@ -115,6 +115,63 @@ def test_rows_that_a_module_saw_are_refused_despite_one_duplicate_and_doubted_if
     x[:20], y[:20] = x[0], y[0]
     for run in (fit(x, y, model=module, **warm), certify(head, x, y, features=module[:2], predictor="fixed")):
         assert "pretrained" in [doubt.topic for doubt in run.doubts]
+
+
+@pytest.mark.parametrize("options", [QUICK, QUICK | {"prior": "normal", "prior_epochs": None}])
+def test_rescaled_rows_are_known_by_their_labels(options, tmp_path):
+    rng, warm = np.random.default_rng(2), {"pretrained": True, "predictor": "fixed", "epochs": 1, "networks": 1}
+    x, y = rng.normal(size=(200, 80)).astype(np.float32), rng.integers(2, size=200)
+    fit(x, y, model=mlp, **options).save(tmp_path / "run")
+    module = load(tmp_path / "run", model=mlp, device="cpu").module()[0].module.requires_grad_()
+    (twin := mlp()).load_state_dict(module.state_dict())
+    for attempt in (
+        lambda: fit(x / 2, y, model=module, **warm),
+        lambda: fit(x / 2, y, model=twin, **warm),
+        lambda: fit(x / 2, y, features=module[:2]),
+        lambda: certify(stochastic(nn.Linear(4, 2)), x / 2, y, features=module[:2]),
+        lambda: certify(stochastic(module, pretrained=True), x / 2, y),
+    ):
+        with pytest.raises(ValueError, match="in another form"):
+            attempt()
+    assert not fit(x + 1, rng.permutation(y), model=module, **warm).doubts
+
+
+class Through(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.head = step, nn.Linear(1, 2)
+
+    def forward(self, x):
+        return self.head(self.step(x).float()[:, None])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: torch.as_tensor(x.detach().numpy() @ FITTED[0]),
+        lambda x: torch.as_tensor(np.asarray(x) @ FITTED[0] > 10),  # the same on every row that is tried
+        lambda x: x.new_tensor([np.dot(row, FITTED[0]) for row in x.tolist()]),
+        lambda x: torch.stack([torch.tensor(float(np.dot(row.tolist(), FITTED[0]))) for row in x]),
+    ],
+)
+def test_a_step_outside_torch_must_be_vouched_for(step):
+    with pytest.raises(ValueError, match=r"out of torch and back.*trust_constants=True"):
+        fit(X, Y, model=lambda: Through(step), **QUICK)
+    assert stochastic(Through(step), torch.as_tensor(X), trust_constants=True).plan.trust_constants
+
+
+def test_values_may_be_looked_at_and_constants_made_in_every_call():
+    logged = []
+    for step in (lambda x: logged.append(x.numpy()) or x[:, 0], lambda x: x[:, :2] @ torch.tensor([1.0, 2.0])):
+        assert not stochastic(Through(step), torch.as_tensor(X)).plan.trust_constants
+
+
+def test_rounding_in_a_feature_that_is_nearly_zero_is_no_dependence_on_the_batch():
+    rows = torch.tensor(X[:16])
+    rows[0, 0] = 1e-5
+    assert stochastic(Through(lambda x: x[:, 0] + 1e-7 * (len(x) > 1)), rows).sizes == (80, 1, 2)
+    with pytest.raises(ValueError, match="depends on the others"):
+        stochastic(Through(lambda x: x[:, 0] + 1e-4 * (len(x) > 1)), rows)
 
 
 LATE = Doubt("late", "it was seen late", "Look earlier.")

@@ -104,6 +104,15 @@ def labels_digest(labels: Tensor) -> str | None:
     irregular = len(zlib.compress(content)) > 40 + len(labels) / 16 + 3 * int(labels.max())
     return hashlib.sha256(content).hexdigest() if irregular else None
 
+
+def hash_of_labels(digest: str | None) -> NDArray[np.int64]:
+    """Any such digest, as one more hash to keep among the rows'. It sorts early, so a sample of those holds it too."""
+    return np.array([] if digest is None else [int(digest[:12], 16) - 2**63], np.int64)
+
+
+def _knows_labels(hashes: NDArray[np.int64], labels: Tensor) -> bool:
+    return bool(np.isin(hash_of_labels(labels_digest(labels)), hashes).any())
+
 # %% ../../nbs/4_library/certification/leakage.ipynb #bc9d8fdf
 def check_unseen(net: Model, raw: Examples, rows: Tensor, labels: Tensor) -> None:
     """Raise a ValueError if the prior may have seen one of these examples, whose features are `rows`."""
@@ -119,7 +128,7 @@ def check_unseen(net: Model, raw: Examples, rows: Tensor, labels: Tensor) -> Non
             f"the prior has seen {matches.sum():,} of these rows, which voids a certificate; certify the whole "
             f"of a held-out set, since dropping just the rows that match would bias it. {advice}"
         )
-    if seen.labels is not None and labels_digest(labels) == seen.labels:
+    if _knows_labels(np.append(seen.hashes, hash_of_labels(seen.labels)), labels):
         raise ValueError(
             "these labels are, in order, those of the data that the prior was learnt from, so the prior has seen "
             f"some of these rows in another form. {advice}"
@@ -143,13 +152,20 @@ def mark_trained(net: Model, drawn: nn.Module | None, certified: ArrayLike = ())
     if isinstance(net, ModuleNet) and net.provenance.recipe.pretrained:
         supplied = [*net.fixed().values(), *(array.prior_mean for array in net.weights().values())]
         supplied.append(net.head.prior_mean[:, : net.sizes[1]])
-    remember(parts, net.provenance.seen.adding(certified), supplied)
+    seen = net.provenance.seen
+    remember(parts, seen.adding(certified).adding(hash_of_labels(seen.labels)), supplied)
 
 # %% ../../nbs/4_library/certification/leakage.ipynb #6be925d7
-def check_new_to(hashes: NDArray[np.int64], x: Examples) -> None:
+def check_new_to(hashes: NDArray[np.int64], x: Examples, labels: Tensor | None = None) -> None:
     """Raise a ValueError if trained weights, which saw the rows with these hashes, saw any of x."""
     if not len(hashes):
         return
+    if labels is not None and _knows_labels(hashes, labels):
+        raise ValueError(
+            "the module's weights come from a run that was trained on some of these rows, perhaps in another form, "
+            "which voids a certificate: its labels were these, in this order. Start from fresh weights, or use data "
+            "that is new to it throughout"
+        )
     forms = np.stack(hash_variants(x))
     if (matches := np.isin(forms, hashes).any(0)).any():
         because = "the module's weights come from a run that was trained on some of these rows"

@@ -20,7 +20,7 @@ from ..base.runtime import frozen_stream
 from ..bounds.charges import Charge, total
 from ..bounds.statements import Label
 from ..certification.arguments import Argument
-from ..certification.leakage import mark_trained
+from ..certification.leakage import hash_of_labels, labels_digest, mark_trained
 from ..certification.measurement import MeasurementOptions
 from ..data.hashing import hash_variants
 from .posterior import Candidate
@@ -78,7 +78,8 @@ class Certifier:
         found = self.argument.measure(net, chosen.x, chosen.labels, self.classes, options, chosen.weights, report)
         if isinstance(net, ModuleNet) or found.network is not None:  # for the paper's network, a sample will do
             sample = chosen.x if isinstance(net, ModuleNet) else chosen.x[:: len(chosen.x) // 256 + 1]
-            mark_trained(net, found.network, np.concatenate(hash_variants(sample)))
+            hashes = [*hash_variants(sample), hash_of_labels(labels_digest(chosen.labels))]
+            mark_trained(net, found.network, np.concatenate(hashes))
         calibration = None if found.network is None else _calibration(chosen, found.network)
         doubts, canonical = doubts_for((*trusted, *raised_doubts()), net.provenance), chosen.preprocessor.canonical
         net.provenance = replace(net.provenance, charges=self.charges, canonical=canonical, doubts=doubts)

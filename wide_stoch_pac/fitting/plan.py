@@ -131,7 +131,7 @@ def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None
     grid = [fill_defaults(point, kind, x) for point in settings.candidates()]
     if trained is None:
         for point in grid:
-            check_options(point, kind, x, classes)
+            check_options(point, kind, x, classes, data.labels)
     warn_of_unused(asked, grid)
 
     paid, as_given = (paid, False) if trained is None else ([*paid, *trained.charges], not trained.canonical)

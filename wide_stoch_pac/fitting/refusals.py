@@ -11,7 +11,7 @@ from dataclasses import replace
 from numbers import Real
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from ..bounds.chosen_inequality import apply_inequality
 from ..certification.leakage import check_new_to
@@ -78,15 +78,15 @@ def _check_posterior(settings: Settings) -> None:
         raise ValueError('direct joins the features to a frozen layer, so it needs hidden="frozen"')
 
 # %% ../../nbs/4_library/fitting/refusals.ipynb #d688d291
-def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int) -> None:
+def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int, labels: Tensor | None = None) -> None:
     """Raise a ValueError for options that contradict each other or the data."""
     prior, rows = prior_for(settings, x), len(x)
     objective_of(settings)
     _check_posterior(settings)
     if settings.pretrained:
-        check_new_to(rows_seen_by(as_module(settings.model)), x)
+        check_new_to(rows_seen_by(as_module(settings.model)), x, labels)
     if isinstance(settings.features, nn.Module):
-        check_new_to(rows_seen_by(settings.features), x)
+        check_new_to(rows_seen_by(settings.features), x, labels)
     if isinstance(prior, LearntPrior) and prior.augment:
         if x.ndim < 3:
             raise ValueError("augment distorts images, and these examples are not images")

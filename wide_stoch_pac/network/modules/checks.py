@@ -19,9 +19,25 @@ from ...base.doubts import Doubt, suspect
 from ...base.precision import full_precision
 from ...base.runtime import seeded_global_generators, torch_stream
 from .body import Body, body_allowance, rows_at_once
-from .constants import Origins, digest, follows_a_rule, only_selects
+from .constants import Origins, digest, follows_a_rule, memory_of, only_selects
 from .net import ModuleNet
 from .wiring import check_ending
+
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #a778437f
+def _check_stays_in_torch(body: Body, rows: Tensor) -> None:
+    first, second = Origins(body.parameters()), Origins(body.parameters())
+    for calls, shift in ((first, 0), (second, 1)):
+        with calls:
+            body.read(rows.roll(shift, 0))
+    lasting = set(map(memory_of, first.outside)) & set(map(memory_of, second.outside))
+    one, other = ([digest(t) for t in calls.outside if memory_of(t) not in lasting] for calls in (first, second))
+    if one != other or (one and first.lent()):
+        raise ValueError(
+            "the module passes values out of torch and back, as through NumPy, scikit-learn or a list, where the "
+            "library cannot see what they meet. If that step was fitted to these rows it would void the certificate: "
+            "fit it on other data, or write it as a layer. If it never saw these rows, state so with "
+            "trust_constants=True."
+        )
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #c0287661
 _IF_INNOCENT = (
@@ -32,6 +48,8 @@ _IF_INNOCENT = (
 
 def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> None:
     plan, buffers, doubted = net.plan, {buffer: name for name, buffer in body.module.named_buffers()}, []
+    if not (stated := plan.trust_constants or net.provenance.recipe.pretrained):
+        _check_stays_in_torch(body, rows)
     remade = [buffer for buffer, name in buffers.items() if name not in plan.kept]
     with Origins([rows, *body.parameters(), *remade]) as calls:
         body.read(rows)
@@ -41,7 +59,6 @@ def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> None:
                 "the module uses weights that are not among its parameters(), through a closure, a global or a plain "
                 "list; make each layer an attribute, or put it in an nn.ModuleList"
             )
-        stated = plan.trust_constants or net.provenance.recipe.pretrained
         if stated or digest(constant) in plan.rebuilt or follows_a_rule(constant):
             continue
         shape = tuple(constant.shape)
@@ -73,7 +90,9 @@ def _check_no_hidden_statistic(body: Body, rows: Tensor, kept: Sequence[str]) ->
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #ad14c37b
 def _alike(features: Tensor, reference: Tensor) -> bool:
-    apart = (features - reference).abs() > body_allowance(reference)
+    allowance = body_allowance(reference)
+    # A row whose few features all but cancel is still rounded like any other.
+    apart = (features - reference).abs() > allowance.maximum(allowance.nan_to_num(0, 0).quantile(0.5) / 16)
     return not (apart | (features.isnan() != reference.isnan())).any()
 
 
@@ -140,8 +159,8 @@ def check_module(net: ModuleNet, x: Tensor) -> None:
         body = cast(Body, cast(nn.Sequential, net.draw(stream))[0])
         if body.wiring.output is None:
             check_ending(body.module, body.wiring.head, body.wiring.feed(rows))
-        _check_constants(net, body, rows)
         _check_row_by_row(body, rows, pool[: rows_at_once(pool)])
+        _check_constants(net, body, rows)
         _check_modes(body, rows)
         _check_drawn(net, body, rows)
         if not net.provenance.recipe.pretrained:

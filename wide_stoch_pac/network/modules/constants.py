@@ -90,6 +90,10 @@ class Origins(TorchDispatchMode):
         """Was this tensor computed from nothing but a few numbers?"""
         return memory_of(tensor) in self._sources and self.taken_in([tensor]) <= FEW
 
+    def lent(self) -> bool:
+        """Was any tensor that is known, or was computed, handed to NumPy?"""
+        return any(map(_lent_to_numpy, self._sources))
+
     def taken_in(self, tensors: Iterable[Tensor]) -> float:
         """How many outside numbers these tensors hold or were computed from. More than a few count as infinity."""
         sources = self._sources_of(tensors)
