@@ -158,7 +158,7 @@ def certify(
         )
     plan = _plan(net, x, y, options)
     if isinstance(features, nn.Module) and not unseen:
-        check_new_to(rows_seen_by(features), plan.data.examples)
+        check_new_to(rows_seen_by(features), plan.data.examples, plan.data.labels)
     chosen, certifier = _as_candidate(net, plan), plan.candidates[0].certifier
     unchecked = _guard(net, chosen.net, plan.data.examples, chosen.x, plan.data.labels, unseen)
     certifier = replace(certifier, assumptions=(*unchecked, *certifier.assumptions), recorded=options)
