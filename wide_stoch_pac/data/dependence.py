@@ -131,6 +131,9 @@ def _is_named(column: Column) -> bool:
 
 def _agreement(column: Column, used: list[Column], labels: Labels, rows: Labels) -> float:
     """The agreement of the labels within the column's values, if it suggests groups, and otherwise 0."""
+    ordered = np.sort(column.values[rows])
+    if (ordered[1:] == ordered[:-1]).sum() < _LEAST_GROUPS:  # most measurements, which need no pairing
+        return 0.0
     pairs, labels = Pairs.of(column.values[rows]), labels[rows]
     if (pairs.sizes > 1).sum() < _LEAST_GROUPS or (agreement := label_agreement(pairs, labels)) < 0.1:
         return 0.0

@@ -43,7 +43,12 @@ def kept_signatures(x: Tensor) -> NDArray[np.int64]:
 @cache
 def _known(name: str = "signatures.npz") -> dict[str, NDArray[np.int64]]:
     with (resources.files("wide_stoch_pac.data") / name).open("rb") as file, np.load(file) as archive:
-        return dict(archive)
+        return {name: np.sort(known) for name, known in archive.items()}
+
+
+def _hits(found: NDArray[np.int64], known: NDArray[np.int64]) -> int:
+    """How many of `found` are among `known`, which is sorted."""
+    return int((known.searchsorted(found, "right") > known.searchsorted(found)).sum())
 
 
 def recognise(x: Examples, hashes: Hashes) -> str | None:
@@ -59,7 +64,7 @@ def recognise(x: Examples, hashes: Hashes) -> str | None:
     rows = probes.flatten(1)
     spare = next((count for count in (1, 2) if rows.shape[1] - count in (28 * 28, 3 * 32 * 32)), 0)  # a label or an ID
     found = [signatures(rows[:, start : rows.shape[1] - spare + start]) for start in range(spare + 1) if rows.numel()]
-    hits = {name: int(np.isin(found, known).sum()) for name, known in _known().items()}
+    hits = {name: sum(_hits(each, known) for each in found) for name, known in _known().items()}
     return max(hits, key=hits.__getitem__) if any(hits.values()) else None
 
 # %% ../../nbs/4_library/data/known_sets.ipynb #d6d551b0
@@ -98,7 +103,7 @@ def recognise_table(x: Examples, hashes: Hashes) -> str | None:
         return None
     _, different = np.unique(hashes, return_index=True)
     found = table_signatures(take(x, different[:_TABLE_PROBES]))
-    hits = {name: int(np.isin(found, known).sum()) for name, known in _known("table_signatures.npz").items()}
+    hits = {name: _hits(found, known) for name, known in _known("table_signatures.npz").items()}
     best = max(hits, key=hits.__getitem__)
     return f"the {best} table" if hits[best] >= _HITS else None
 
