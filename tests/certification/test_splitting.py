@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 from wide_stoch_pac.certification.blindness import split_rows
 
 from wide_stoch_pac import certify, fit, load, verify
-from wide_stoch_pac.certification.splitting import POSITIONAL_SPLITS, seeded_split, split_examples
+from wide_stoch_pac.certification.splitting import POSITIONAL_SPLITS, RECENT_SPLITS, seeded_split, split_examples
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 1, "epochs": 0, "draws": 100}
 RNG = np.random.RandomState(0)
@@ -124,6 +124,18 @@ def test_a_feature_that_was_fitted_on_an_earlier_split_is_doubted(source, forget
         run = fit(memorised, y, **options)
     assert run.certificate.bound < 0.5 and [doubt.topic for doubt in run.doubts] == ["earlier split"]
     assert not fit(np.c_[x, y + rng.normal(size=400)], y, **options).doubts
+
+
+@pytest.mark.filterwarnings("ignore:The network almost never")
+def test_the_split_of_a_loaded_run_is_remembered_for_a_data_free_prior_too(tmp_path):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(400, 4)), rng.integers(2, size=400)
+    fit(x, y, prior_fraction=0.5, **QUICK).save(tmp_path)
+    RECENT_SPLITS.clear()
+    own = load(tmp_path).prior_rows
+    memorised = np.c_[x, 10 * DecisionTreeClassifier(random_state=0).fit(x[own], y[own]).predict(x) - 5]
+    with pytest.warns(UserWarning, match="an earlier split"):
+        fit(memorised, y, prior="normal", width=50, epochs=10, draws=400)
 
 
 def test_certifying_an_old_runs_network_again_keeps_the_notice_of_its_split(forget_split_rows):

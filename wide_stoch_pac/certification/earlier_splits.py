@@ -34,16 +34,25 @@ _LEAKED = Doubt(
 )
 
 
+def remember_split(net: Model, prior_rows: NDArray[np.int64] | None, certified: int) -> None:
+    """Note the split of a run that was made or loaded, since the program may now use its `prior_rows`."""
+    recipe = net.provenance.recipe
+    if prior_rows is not None and recipe.seed is not None:
+        RECENT_SPLITS.append((len(prior_rows) + certified, recipe.seed, recipe.data_hash))
+
+# %% ../../nbs/4_library/certification/earlier_splits.ipynb #fedc27e5
 @torch.no_grad()
 def check_earlier_splits(net: Model, x: Tensor, labels: Tensor, prior_rows: NDArray[np.int64] | None) -> None:
     """Raise a doubt if the mistakes on the certified rows avoid those of an earlier split, and remember this split."""
-    recipe = net.provenance.recipe
-    if prior_rows is None or recipe.seed is None:
+    rows, splits = len(x), set(RECENT_SPLITS.copy())
+    if prior_rows is not None:
+        rows += len(prior_rows)
+        splits.add((rows, net.provenance.recipe.seed or 0, None))
+    remember_split(net, prior_rows, len(x))
+    if not (orders := [split_order(*split) for split in splits if split[0] == rows]):
         return
-    rows, some = len(prior_rows) + len(x), slice(None, None, len(x) // 1000 + 1)
-    certified = np.delete(np.arange(rows), prior_rows)[some]
+    some = slice(None, None, len(x) // 1000 + 1)
+    certified = np.delete(np.arange(rows), [] if prior_rows is None else prior_rows)[some]
     wrong = (net(x[some], torch_stream("earlier splits", 0, x.device)).argmax(1) != labels[some]).cpu().numpy()
-    earlier = [split for split in {(rows, recipe.seed, None), *RECENT_SPLITS.copy()} if split[0] == rows]
-    RECENT_SPLITS.append((rows, recipe.seed, recipe.data_hash))
-    if any(_rank_sum_score(split_order(*split).argsort()[certified], wrong) > 4 for split in earlier):
+    if any(_rank_sum_score(order.argsort()[certified], wrong) > 4 for order in orders):
         suspect(_LEAKED)

@@ -18,6 +18,7 @@ from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import total
 from ..bounds.statements import mismatched_keys
 from ..certification.arguments import argument_of
+from ..certification.earlier_splits import remember_split
 from ..certification.leakage import mark_trained
 from ..certification.measurement import Check
 from ..features.maps import FeatureMap
@@ -164,4 +165,5 @@ def load(
         raise ValueError(f"{path} is damaged or edited: {faults[0]}")
     run.net.to(target)
     run.check_functions()
+    remember_split(run.net, run.prior_rows, run.certificate.m)
     return run
