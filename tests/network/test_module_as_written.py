@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from wide_stoch_pac import certify, fit, load, stochastic, verify
-from wide_stoch_pac.base.doubts import Doubt, suspect
+from wide_stoch_pac.base.doubts import Doubt, gathering_doubts, raised_doubts, suspect
 from wide_stoch_pac.certification import counting
 from wide_stoch_pac.fitting.estimator import CertifiedClassifier
 
@@ -43,6 +44,11 @@ def by_numbers(module):
         module.first.weight[place] = float(value)
 
 
+def by_parts(write):
+    return lambda own: [write(own.first.weight[place], float(value)) for place, value in np.ndenumerate(FITTED)]
+
+
+NOISE = np.random.default_rng(1)
 GUILTY = {
     "copied": lambda own: own.first.weight.data.copy_(torch.from_numpy(FITTED)),
     "added": lambda own: own.first.weight.mul_(0.01).add_(torch.tensor(FITTED.tolist())),
@@ -54,6 +60,9 @@ GUILTY = {
     "all at once": lambda own: torch._foreach_copy_([own.first.weight], [torch.tensor(FITTED)]),
     "checkpoint": from_checkpoint,
     "number by number": by_numbers,
+    "filled in parts": by_parts(nn.init.constant_),
+    "counted in parts": by_parts(lambda part, value: part.add_(1 if value > 0 else -1)),
+    "beneath noise": lambda own: own.first.weight.copy_(torch.tensor(NOISE.normal(FITTED, FITTED.std() / 2))),
 }
 
 
@@ -82,11 +91,23 @@ def test_nor_in_pieces_that_are_small_one_by_one():
         lambda own: own.first.weight.copy_(own.start),
         lambda own: nn.init.trunc_normal_(own.table),
         lambda own: nn.init.sparse_(own.first.weight, 0.5),
+        lambda own: [nn.init.trunc_normal_(column.normal_(0, 2)) for column in own.first.weight.T],
     ],
 )
 def test_a_reset_may_use_a_few_numbers_a_rule_or_what_was_seen_being_made(reset):
     first, second = (stochastic(lambda: Resetting(reset), torch.as_tensor(X), seed=1) for _ in range(2))
     assert first.prior_digest() == second.prior_digest()
+
+
+@pytest.mark.parametrize("layer", ["first", "head"])
+def test_a_reset_that_draws_in_numpy_is_doubted_until_it_is_vouched_for(layer):
+    rng = np.random.default_rng(3)
+    module = Resetting(lambda own: (w := getattr(own, layer).weight).copy_(torch.tensor(rng.normal(size=w.shape))))
+    module.first, module.table, module.head = nn.Linear(80, 20), torch.zeros(20, 80), nn.Linear(20, 2)
+    with pytest.warns(UserWarning, match=f"fills '{layer}.weight' with numbers from outside torch"):
+        run = certify(stochastic(module), X, Y, predictor="fixed")
+    assert [doubt.topic for doubt in run.doubts] == ["constants"]
+    assert not certify(stochastic(module, trust_constants=True), X, Y, predictor="fixed").doubts
 
 
 def test_a_reset_that_is_vouched_for_is_repeated_and_leaves_the_users_array_alone(tmp_path):
@@ -164,6 +185,40 @@ def test_values_may_be_looked_at_and_constants_made_in_every_call():
     logged = []
     for step in (lambda x: logged.append(x.numpy()) or x[:, 0], lambda x: x[:, :2] @ torch.tensor([1.0, 2.0])):
         assert not stochastic(Through(step), torch.as_tensor(X)).plan.trust_constants
+
+
+def lengths(x):
+    return (x > 0).sum(1)
+
+
+def first_packed(x, lengths):
+    packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    return packed.data[packed.unsorted_indices]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: first_packed(x, lengths(x).tolist()),
+        lambda x: first_packed(x, lengths(x).numpy()),
+        lambda x: first_packed(x, [int(each) for each in lengths(x)]),
+        lambda x: x[np.arange(len(x)), np.asarray(lengths(x))],
+        lambda x: (x.detach().numpy(), x[:, 0] / torch.tensor(4.0))[1],
+    ],
+)
+def test_integers_that_come_back_unchanged_and_constants_are_no_step(step):
+    with gathering_doubts():
+        stochastic(Through(step), torch.as_tensor(X))
+        assert not raised_doubts()
+
+
+@pytest.mark.parametrize("threshold", [0, 10])  # no row that is tried passes the second
+def test_labels_that_are_predicted_outside_torch_are_doubted(threshold):
+    def step(x):
+        return torch.eye(2)[torch.as_tensor((x.detach().numpy() @ FITTED[0] > threshold).astype(int)), 0]
+
+    with pytest.warns(UserWarning, match=r"may be void.*out of torch and back.*trust_constants=True"):
+        stochastic(Through(step), torch.as_tensor(X))
 
 
 def test_rounding_in_a_feature_that_is_nearly_zero_is_no_dependence_on_the_batch():

@@ -7,12 +7,13 @@ __all__ = ['check_module']
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #b36e74ae
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...base.checks import first_line
 from ...base.doubts import Doubt, suspect
@@ -23,21 +24,59 @@ from .constants import Origins, digest, follows_a_rule, memory_of, only_selects
 from .net import ModuleNet
 from .wiring import check_ending
 
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #fc56b766
+class _Exits(TorchFunctionMode):
+    """Keeps in `left` the values of each tensor of integers that is turned into an array or into Python's numbers."""
+
+    def __init__(self) -> None:
+        self.left: list[list[int]] = []
+
+    def __torch_function__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.unbind) and _holds_integers(args[0]):
+            self.left.append(args[0].flatten().tolist())
+        return func(*args, **(kwargs or {}))
+
+
+def _holds_integers(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def _brought_in(body: Body, rows: Tensor) -> tuple[list[Tensor], bool]:
+    """The outside tensors of one call, but for those that met nothing, and whether any values went to NumPy."""
+    with Origins([rows, *body.parameters()]) as calls, _Exits() as exits:
+        body.read(rows)
+    plain = [*exits.left, list(range(len(rows)))]
+    return [t for t in calls.outside if not (_holds_integers(t) and t.flatten().tolist() in plain)], calls.lent()
+
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #a778437f
 def _check_stays_in_torch(body: Body, rows: Tensor) -> None:
-    first, second = Origins(body.parameters()), Origins(body.parameters())
-    for calls, shift in ((first, 0), (second, 1)):
-        with calls:
-            body.read(rows.roll(shift, 0))
-    lasting = set(map(memory_of, first.outside)) & set(map(memory_of, second.outside))
-    one, other = ([digest(t) for t in calls.outside if memory_of(t) not in lasting] for calls in (first, second))
-    if one != other or (one and first.lent()):
-        raise ValueError(
-            "the module passes values out of torch and back, as through NumPy, scikit-learn or a list, where the "
-            "library cannot see what they meet. If that step was fitted to these rows it would void the certificate: "
-            "fit it on other data, or write it as a layer. If it never saw these rows, state so with "
-            "trust_constants=True."
+    first, lent = _brought_in(body, rows)
+    others = [_brought_in(body, each)[0] for each in ([rows.roll(1, 0), rows[1:]] if lent else [rows.roll(1, 0)])]
+    lasting = set(map(memory_of, first)) & set(map(memory_of, others[0]))
+    calls = [[each for each in call if memory_of(each) not in lasting] for call in (first, *others)]
+
+    def changes(kind: Callable[[Tensor], bool]) -> bool:
+        return len({tuple(map(digest, filter(kind, call))) for call in calls}) > 1
+
+    because = "the module passes values out of torch and back, as through NumPy, scikit-learn or a list"
+    advice = (
+        "If that step was fitted to these rows it would void the certificate: fit it on other data, or write it as a "
+        "layer. If it never saw these rows, state so with trust_constants=True."
+    )
+    if changes(lambda each: not _holds_integers(each)):
+        raise ValueError(f"{because}, where the library cannot see what they meet. {advice}")
+    if changes(_holds_integers):
+        suspect(Doubt("constants", because, advice))
+
+# %% ../../../nbs/4_library/network/modules/checks.ipynb #935c73e5
+def _doubt_outside_draws(body: Body, kept: Sequence[str]) -> None:
+    if names := [name for name, each in body.module.named_parameters() if name in kept and each.is_floating_point()]:
+        advice = (
+            "They look random, but any that were fitted to these rows would void it: use torch's random numbers "
+            "instead. If they never saw these rows, state so with trust_constants=True."
         )
+        because = f"the module's reset_parameters fills {names[0]!r} with numbers from outside torch"
+        suspect(Doubt("constants", because, advice))
 
 # %% ../../../nbs/4_library/network/modules/checks.ipynb #c0287661
 _IF_INNOCENT = (
@@ -50,6 +89,7 @@ def _check_constants(net: ModuleNet, body: Body, rows: Tensor) -> None:
     plan, buffers, doubted = net.plan, {buffer: name for name, buffer in body.module.named_buffers()}, []
     if not (stated := plan.trust_constants or net.provenance.recipe.pretrained):
         _check_stays_in_torch(body, rows)
+        _doubt_outside_draws(body, plan.kept)
     remade = [buffer for buffer, name in buffers.items() if name not in plan.kept]
     with Origins([rows, *body.parameters(), *remade]) as calls:
         body.read(rows)

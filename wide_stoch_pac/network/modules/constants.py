@@ -10,6 +10,7 @@ import hashlib
 import math
 import traceback
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -48,6 +49,15 @@ def _in_torchs_initialiser() -> bool:
     return any(frame.f_globals is vars(nn.init) for frame, _ in traceback.walk_stack(None))
 
 
+def _writes_number_to_part(func: Any, args: Sequence[Any]) -> bool:
+    """Is this a step like `table[k] += 1`, and no part of drawing random numbers?"""
+    if not (func._schema.is_mutable and isinstance(args[0], Tensor) and args[0].numel() < _size(args[0])):
+        return False
+    if torch.Tag.nondeterministic_seeded in func.tags or not any(isinstance(each, int | float) for each in args):
+        return False
+    return func is torch.ops.aten.fill_.Scalar or not _in_torchs_initialiser()
+
+
 class Origins(TorchDispatchMode):
     """Lists in `outside` the tensors that operations were given, and that are neither `known` nor their results."""
 
@@ -55,6 +65,7 @@ class Origins(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.outside: list[Tensor] = []
         self._views: set[Tensor] = set()  # of outside tensors
+        self._writes: Counter[object] = Counter()  # of Python numbers, to the parts of each memory
         # For each result, the outside memory that went into it and its size, or None if that exceeds a few numbers.
         self._sources: dict[object, dict[object, int] | None] = {memory_of(each): {} for each in known}
 
@@ -79,6 +90,9 @@ class Origins(TorchDispatchMode):
             self.outside.append(torch.cat([each.flatten() for each in foreign]))  # one table, in pieces
         loaded = any(isinstance(each, torch.UntypedStorage) for each in args)  # as by torch.load
         sources, result = None if loaded else self._sources_of(given), func(*args, **(kwargs or {}))
+        if _writes_number_to_part(func, args):
+            self._writes[memory := memory_of(given[0])] += 1
+            sources = sources if self._writes[memory] <= FEW else None
         for each in tensors_in(args[:1] if result is None else result):  # _foreach_copy_ returns nothing
             if (memory := memory_of(each)) in self._sources or memory not in before:
                 self._sources[memory] = sources

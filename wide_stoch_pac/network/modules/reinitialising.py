@@ -17,6 +17,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from ...base.runtime import seeded_global_generators, torch_stream
 from .constants import FEW, Origins, digest, follows_a_rule, held_tensors
+from .copying import copy_module
 
 # %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #baff56ea
 def _standard(name: str, weight: Tensor) -> Tensor:
@@ -50,26 +51,8 @@ def _remake_parametrisation(part: nn.Module) -> None:
                 if householder:  # torch truncates this diagonal of ±1 to whole numbers, which noise would turn to 0
                     part.original.diagonal(dim1=-2, dim2=-1).mul_(1.5)
 
-# %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #98b5a447
-def _check_made_afresh(remade: Mapping[str, Tensor], origins: Origins) -> None:
-    brought = {name: value for name, value in remade.items() if origins.taken_in([value])}
-    irregular = {name: value for name, value in brought.items() if value.numel() <= FEW or not follows_a_rule(value)}
-    if origins.taken_in(irregular.values()) > FEW:
-        largest = max(irregular, key=lambda name: irregular[name].numel())
-        raise ValueError(
-            f"the module's reset_parameters fills {largest!r} with numbers whose origin is unknown, as from an array, "
-            "a list or a checkpoint. If they were fitted to these rows they would void the certificate: start from "
-            "torch's random numbers instead. If they never saw these rows, state so with trust_constants=True."
-        )
-
-# %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #b2951fad
-@torch.no_grad()
-def reinitialise(module: nn.Module, seed: int, trusted: bool = False, made: Collection[str] = ()) -> tuple[str, ...]:
-    """Initialise a module on the CPU again, in place. Returns the names of the tensors that had to be kept.
-
-    Its resets may read the constants whose digests are in `made`, and anything at all if they are `trusted`.
-    """
-    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+# %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #38c7b582
+def _reset(module: nn.Module, seed: int, made: Collection[str] = ()) -> Origins:
     known = [each for each in held_tensors(module) if made and digest(each) in made]
     known += [each.fill_(math.nan) for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()]
     with seeded_global_generators(torch_stream("prior", seed)), Origins(known) as origins:
@@ -82,6 +65,42 @@ def reinitialise(module: nn.Module, seed: int, trusted: bool = False, made: Coll
                 weight.copy_(weight.where(~weight.isnan(), _standard(name, weight)))
         for part in module.modules():
             _remake_parametrisation(part)
+    return origins
+
+# %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #98b5a447
+def _comes_back(first: Tensor, second: Tensor) -> bool:
+    """Are they equal, or correlated by more than five standard errors?"""
+    correlation = torch.stack([first.flatten(), second.flatten()]).double().corrcoef()[0, 1]
+    return torch.equal(first, second) or bool(correlation.abs() * first.numel() ** 0.5 > 5)
+
+
+def _check_made_afresh(module: nn.Module, seed: int, remade: Mapping[str, Tensor], origins: Origins) -> list[str]:
+    """Refuse numbers that may have been fitted, and name the weights that seem to be drawn outside torch."""
+    brought = {name: value for name, value in remade.items() if origins.taken_in([value])}
+    irregular = {name: value for name, value in brought.items() if value.numel() <= FEW or not follows_a_rule(value)}
+    if origins.taken_in(irregular.values()) <= FEW:
+        return []
+    _reset(twin := copy_module(module), seed)
+    drawn = [name for name, new in twin.named_parameters() if name in irregular and not _comes_back(remade[name], new)]
+    repeated = {name: value for name, value in irregular.items() if name not in drawn}
+    if origins.taken_in(repeated.values()) > FEW:
+        largest = max(repeated, key=lambda name: repeated[name].numel())
+        raise ValueError(
+            f"the module's reset_parameters fills {largest!r} with numbers whose origin is unknown, as from an array, "
+            "a list or a checkpoint. If they were fitted to these rows they would void the certificate: start from "
+            "torch's random numbers instead. If they never saw these rows, state so with trust_constants=True."
+        )
+    return drawn
+
+# %% ../../../nbs/4_library/network/modules/reinitialising.ipynb #b2951fad
+@torch.no_grad()
+def reinitialise(module: nn.Module, seed: int, trusted: bool = False, made: Collection[str] = ()) -> tuple[str, ...]:
+    """Initialise a module on the CPU again, in place. Returns the names of the tensors that the seed does not decide.
+
+    Its resets may read the constants whose digests are in `made`, and anything at all if they are `trusted`.
+    """
+    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    origins = _reset(module, seed, made)
     kept = [name for name, weight in module.named_parameters() if not weight.is_floating_point()]
     for name, buffer in module.named_buffers():
         if name in before and buffer.isnan().any():
@@ -91,7 +110,8 @@ def reinitialise(module: nn.Module, seed: int, trusted: bool = False, made: Coll
             kept.append(name)
     if not trusted:  # a buffer that is kept is examined with the other constants
         own = [*module.named_parameters(), *(each for each in module.named_buffers() if each[0] not in kept)]
-        _check_made_afresh({name: value for name, value in own if value.is_floating_point()}, origins)
+        remade = {name: value for name, value in own if value.is_floating_point()}
+        kept += _check_made_afresh(module, seed, remade, origins)
     for path, part in module.named_modules():
         kept += [f"{path}.{name}".lstrip(".") for name, value in vars(part).items() if isinstance(value, Tensor)]
     return tuple(kept)
