@@ -88,10 +88,11 @@ def test_nor_in_pieces_that_are_small_one_by_one():
     [
         lambda own: setattr(own.head.bias, "data", torch.tensor([-2.0, 2.0])),
         lambda own: own.first.weight.copy_(torch.from_numpy(np.sin(np.arange(160.0)).reshape(2, 80))),
+        lambda own: own.first.weight.copy_(torch.from_numpy(np.eye(2, 80)) + torch.randn(2, 80) / 100),
         lambda own: own.first.weight.copy_(own.start),
         lambda own: nn.init.trunc_normal_(own.table),
         lambda own: nn.init.sparse_(own.first.weight, 0.5),
-        lambda own: [nn.init.trunc_normal_(column.normal_(0, 2)) for column in own.first.weight.T],
+        lambda own: [nn.init.trunc_normal_(column.normal_(0, 2)).mul_(0.1) for column in own.first.weight.T],
     ],
 )
 def test_a_reset_may_use_a_few_numbers_a_rule_or_what_was_seen_being_made(reset):

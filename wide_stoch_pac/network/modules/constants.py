@@ -10,7 +10,6 @@ import hashlib
 import math
 import traceback
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from .copying import as_module
 # %% ../../../nbs/4_library/network/modules/constants.ipynb #db12a979
 FEW = 32
 _JOINING = (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
+_SCALING = (torch.ops.aten.mul_.Tensor, torch.ops.aten.div_.Tensor)
 
 
 def memory_of(tensor: Tensor) -> object:
@@ -59,13 +59,17 @@ def _writes_number_to_part(func: Any, args: Sequence[Any]) -> bool:
 
 
 class Origins(TorchDispatchMode):
-    """Lists in `outside` the tensors that operations were given, and that are neither `known` nor their results."""
+    """Lists in `outside` the tensors that operations were given, and that are neither `known` nor their results.
 
-    def __init__(self, known: Iterable[Tensor] = ()) -> None:
+    An outside table that is `regular` counts as one number.
+    """
+
+    def __init__(self, known: Iterable[Tensor] = (), regular: Callable[[Tensor], bool] = lambda _: False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.outside: list[Tensor] = []
+        self._regular = regular
         self._views: set[Tensor] = set()  # of outside tensors
-        self._writes: Counter[object] = Counter()  # of Python numbers, to the parts of each memory
+        self._writes: dict[object, set[object]] = {}  # of Python numbers, to the parts of each memory
         # For each result, the outside memory that went into it and its size, or None if that exceeds a few numbers.
         self._sources: dict[object, dict[object, int] | None] = {memory_of(each): {} for each in known}
 
@@ -75,7 +79,8 @@ class Origins(TorchDispatchMode):
             whole = {(memory := memory_of(each)): _size(each)}
             if (own := whole if _lent_to_numpy(memory) else self._sources.get(memory, whole)) is None:
                 return None
-            found |= own
+            by_rule = own is whole and FEW < each.numel() == whole[memory] and self._regular(each)
+            found |= {digest(each): 1} if by_rule else own
         return found if sum(found.values()) <= FEW else None
 
     def __torch_dispatch__(
@@ -91,8 +96,10 @@ class Origins(TorchDispatchMode):
         loaded = any(isinstance(each, torch.UntypedStorage) for each in args)  # as by torch.load
         sources, result = None if loaded else self._sources_of(given), func(*args, **(kwargs or {}))
         if _writes_number_to_part(func, args):
-            self._writes[memory := memory_of(given[0])] += 1
-            sources = sources if self._writes[memory] <= FEW else None
+            writes = self._writes.setdefault(memory_of(given[0]), set())
+            place = None if func in _SCALING else given[0].storage_offset()  # one gain for every row is one number
+            writes.add((place, *(each for each in args if isinstance(each, int | float))))
+            sources = sources if len(writes) <= FEW else None
         for each in tensors_in(args[:1] if result is None else result):  # _foreach_copy_ returns nothing
             if (memory := memory_of(each)) in self._sources or memory not in before:
                 self._sources[memory] = sources

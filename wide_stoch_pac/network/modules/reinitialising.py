@@ -55,7 +55,8 @@ def _remake_parametrisation(part: nn.Module) -> None:
 def _reset(module: nn.Module, seed: int, made: Collection[str] = ()) -> Origins:
     known = [each for each in held_tensors(module) if made and digest(each) in made]
     known += [each.fill_(math.nan) for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()]
-    with seeded_global_generators(torch_stream("prior", seed)), Origins(known) as origins:
+    origins = Origins(known, follows_a_rule)
+    with seeded_global_generators(torch_stream("prior", seed)), origins:
         for part in _children_first(module):
             reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
             if reset is not None:
