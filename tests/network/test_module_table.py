@@ -339,6 +339,7 @@ def test_a_run_from_before_format_3_keeps_the_kernels_that_it_was_counted_with()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot trace")
 def test_a_traced_part_is_refused_only_if_it_has_weights():
     x = rows_of(ROW, 4)
     assert stochastic(nn.Sequential(torch.jit.trace(nn.Tanh(), x), nn.Linear(4, 2)), x).sizes == (4, 4, 2)
