@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from .precision import standard_arithmetic
 
@@ -109,6 +110,16 @@ def pick_in_rows(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     if adds_in_order(values):
         return values.gather(1, columns)
     return values[torch.arange(len(values), device=values.device)[:, None], columns]
+
+# %% ../../nbs/4_library/base/runtime.ipynb #81c51e03
+_BLAS = threading.RLock()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's and SciPy's linear algebra to one thread."""
+    with _BLAS, threadpool_limits(1, "blas"):
+        yield
 
 # %% ../../nbs/4_library/base/runtime.ipynb #715c504c
 def keep_freed_memory() -> bool:

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from ..base.checks import check_count
 from ..base.precision import full_precision
-from ..base.runtime import own_settings, torch_stream
+from ..base.runtime import one_blas_thread, own_settings, torch_stream
 from ..network.priors import Law
 from .calibration import log_weights
 from wide_stoch_pac.training.cross_fitting import (
@@ -89,7 +89,8 @@ def _blend_shares(gains: Tensor, b: Tensor, labels: Tensor) -> list[float]:
         slope = scores.softmax(1).flatten() @ gains.flatten(0, 1) - truth + 4 * excess
         return float(cost), slope.numpy()
 
-    best = minimize(cost_and_slope, np.full(k, 1 / k), jac=True, bounds=[(0, None)] * k, method="L-BFGS-B")
+    with one_blas_thread():
+        best = minimize(cost_and_slope, np.full(k, 1 / k), jac=True, bounds=[(0, None)] * k, method="L-BFGS-B")
     return [float(share) for share in best.x]
 
 # %% ../../nbs/2_beyond/08c_tables.ipynb #75be2614
