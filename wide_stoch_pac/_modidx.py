@@ -269,6 +269,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'wide_stoch_pac/base/runtime.py'),
                                              'wide_stoch_pac.base.runtime.normal_like': ( '4_library/base/runtime.html#normal_like',
                                                                                           'wide_stoch_pac/base/runtime.py'),
+                                             'wide_stoch_pac.base.runtime.one_blas_thread': ( '4_library/base/runtime.html#one_blas_thread',
+                                                                                              'wide_stoch_pac/base/runtime.py'),
                                              'wide_stoch_pac.base.runtime.own_settings': ( '4_library/base/runtime.html#own_settings',
                                                                                            'wide_stoch_pac/base/runtime.py'),
                                              'wide_stoch_pac.base.runtime.pick_device': ( '4_library/base/runtime.html#pick_device',
