@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/base/stages.ipynb #cb00de43
+# %% ../../nbs/4_library/base/stages.ipynb #afeac3b2
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, SupportsFloat, TypeVar
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -38,7 +38,7 @@ def tracked(items: Iterable[_T], doing: str, total: int | None = None) -> Iterat
                 stack.enter_context(bar)
             yield item
 
-# %% ../../nbs/4_library/base/stages.ipynb #c4bb2a74
+# %% ../../nbs/4_library/base/stages.ipynb #93b487ba
 Inputs = Callable[[], Iterable[object]]  # tensors, arrays, and values with a faithful repr
 
 
@@ -61,6 +61,12 @@ class Follower:
 
     def report(self, stage: str, done: int, total: int) -> None:
         """Hear how far one of the stages of `fit`'s `progress` has come."""
+
+    def record(self, stage: str, step: int, steps: int | None, **metrics: SupportsFloat) -> None:
+        """Hear a step that `fit`'s `tracker` is told of. A tensor is read only if there is a tracker."""
+
+    def begin_candidate(self, options: Mapping[str, object]) -> None:
+        """Hear which point of a search the next steps belong to."""
 
     def bookmark(self, total: int, state: "Mapping[str, Tensor]", generator: "Generator", inputs: Inputs) -> Bookmark:
         """Begin a loop whose steps change only the generator and, in place, the tensors of `state`."""

@@ -211,7 +211,7 @@ class Curve:
         """The epoch or step after which each loss was taken."""
         return _evenly(self.length, len(self.losses))
 
-# %% ../../nbs/4_library/training/cross_fitting.ipynb #1aeaf787
+# %% ../../nbs/4_library/training/cross_fitting.ipynb #515618f9
 def out_of_fold(nets: Folds, x: Tensor, fold: Tensor) -> Tensor:
     """Each row's scores, from the network that did not train on it."""
     parts = []
@@ -244,7 +244,9 @@ class CurveRecorder:
 
     def __call__(self, step: int, nets: Folds) -> None:
         if step in self._due:
-            self.losses[self._due.index(step)] = self._misfit.mean(out_of_fold(nets, self._x, self._fold), self._labels)
+            loss = self._misfit.mean(out_of_fold(nets, self._x, self._fold), self._labels)
+            self.losses[self._due.index(step)] = loss
+            follower().record("prior", self._before + step, self._total, loss=loss)
         follower().report("prior", self._before + step, self._total)
 
     def curve(self) -> Curve:
