@@ -5,29 +5,29 @@
 # %% auto #0
 __all__ = ['TEXT_LIMITS', 'scaled', 'typical_rows', 'NumberColumn', 'TextColumn', 'columns_of']
 
-# %% ../../nbs/4_library/export/columns.ipynb #ea37dbd8
+# %% ../../nbs/4_library/export/columns.ipynb #bcf154e1
 import math
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ..base.checks import warn
+from .categories import blanked, category_value, equals_values, matches, spellings_of
 from .free_text import Strings, Tokenised, made_up_texts, text_inputs
 from .graph import Graph, Signature
-from ..tables.cells import format_number, lower_case, read_text
+from ..tables.cells import format_number
 from ..tables.encoding import CategoricalRule, NumericRule, TableEncoder, canonical_cells
 from ..tables.scaling import Scaler
-from ..tables.schema import Column, Schema, as_typed
+from ..tables.schema import Column, Schema
 from ..tables.text_rule import TextRule
 from ..tables.value_formats import MISSING
 
-# %% ../../nbs/4_library/export/columns.ipynb #f6374b1d
+# %% ../../nbs/4_library/export/columns.ipynb #d3fe273b
 def scaled(graph: Graph, scaler: Scaler, x: str) -> str:
     """What the scaler makes of the rows x, in float32."""
 
@@ -42,11 +42,18 @@ def scaled(graph: Graph, scaler: Scaler, x: str) -> str:
     if scaler.clip is not None:
         features = clipped(features, -scaler.clip, scaler.clip)
     if ramps := scaler.ramps:
-        raw = graph.op("Gather", x, graph.constant([ramp.column for ramp in ramps], np.int64), axis=1)
+        raw = graph.columns(x, [ramp.column for ramp in ramps])
         climbed = clipped(fraction(raw, [ramp.low for ramp in ramps], [ramp.high - ramp.low for ramp in ramps]), 0, 1)
         heights = graph.constant([ramp.height for ramp in ramps], float)
         features = graph.op("Concat", features, graph.op("Mul", heights, climbed), axis=1)
     return graph.cast(features, np.float32)
+
+
+def _side_by_side(scalers: Sequence[Scaler]) -> Scaler:
+    """One scaler for several of one column each, which clip alike."""
+    means, scales = tuple(each.mean[0] for each in scalers), tuple(each.scale[0] for each in scalers)
+    ramps = (replace(ramp, column=place) for place, each in enumerate(scalers) for ramp in each.ramps)
+    return Scaler(means, scales, scalers[0].clip, tuple(ramps))
 
 
 def typical_rows(scaler: Scaler, count: int, rng: np.random.RandomState) -> NDArray[np.float64]:
@@ -55,21 +62,29 @@ def typical_rows(scaler: Scaler, count: int, rng: np.random.RandomState) -> NDAr
     noise = rng.normal(size=shape) * rng.choice([1, 10], size=shape, p=[0.9, 0.1])
     return np.asarray(noise * scaler.scale + scaler.mean)
 
-# %% ../../nbs/4_library/export/columns.ipynb #b0485cc8
+# %% ../../nbs/4_library/export/columns.ipynb #a5c9ca97
+_Features = tuple[str, list[int]]  # some columns' features, and the place among them of each feature's column
+
+
 class _OneInput:
     """A column that is one input, with a cell for each row."""
 
     dtype: ClassVar[type]
     tokeniser: ClassVar[None] = None
-    features: Callable[..., str]
+    _features: Callable[..., _Features]
     feed: Callable[..., NDArray[Any]]
 
     def signature(self, name: str) -> Signature:
         return [(name, self.dtype, ())]
 
-    def read(self, graph: Graph, name: str) -> str:
-        """The features, from the inputs of `signature(name)`."""
-        return self.features(graph, graph.reshape(name, 1))
+    @classmethod
+    def read(cls, graph: Graph, columns: Sequence[Self], names: Sequence[str]) -> _Features:
+        """The features of columns of one kind, from the inputs of these names."""
+        return cls._features(graph, columns, graph.stacked(names))
+
+    def features(self, graph: Graph, cells: str) -> str:
+        """The column's features, from cells of shape (rows, 1)."""
+        return self._features(graph, [self], cells)[0]
 
     def feeds(self, column: "pd.Series[Any]") -> list[NDArray[Any]]:
         """A frame's column as those inputs."""
@@ -79,7 +94,7 @@ class _OneInput:
     def limits(self) -> tuple[str, ...]:
         return TEXT_LIMITS
 
-# %% ../../nbs/4_library/export/columns.ipynb #51a54f6f
+# %% ../../nbs/4_library/export/columns.ipynb #1a43a715
 @dataclass(frozen=True)
 class NumberColumn(_OneInput):
     """A column of numbers. Without a `fill` it allows no gaps."""
@@ -91,15 +106,24 @@ class NumberColumn(_OneInput):
     scaler: Scaler
     meaning: str | None = None
 
-    def features(self, graph: Graph, cells: str) -> str:
-        """The column's features, from cells of shape (rows, 1)."""
-        gaps = graph.op("IsNaN", cells)
-        if self.fill is not None:
-            cells = graph.op("Where", gaps, graph.constant(self.fill, float), cells)
-        fault = "a gap or an infinite value" if self.fill is None else "an infinite value"
-        graph.refuse_unless_finite(cells, f"column {self.name!r} holds {fault}")
-        features = scaled(graph, self.scaler, cells)
-        return graph.op("Concat", features, graph.cast(gaps, np.float32), axis=1) if self.marks_gaps else features
+    @property
+    def kind(self) -> Hashable:
+        return NumberColumn, self.scaler.clip
+
+    @property
+    def _refusal(self) -> str:
+        return f"column {self.name!r} holds {'a gap or an' if self.fill is None else 'an'} infinite value"
+
+    @staticmethod
+    def _features(graph: Graph, columns: "Sequence[NumberColumn]", cells: str) -> _Features:
+        gaps, fills = graph.op("IsNaN", cells), [math.nan if each.fill is None else each.fill for each in columns]
+        cells = graph.op("Where", gaps, graph.constant(fills, float), cells)
+        graph.refuse_by_column(graph.not_finite(cells), [each._refusal for each in columns])
+        scaler = _side_by_side([each.scaler for each in columns])
+        features = scaled(graph, scaler, cells)
+        if marked := [place for place, each in enumerate(columns) if each.marks_gaps]:
+            features = graph.op("Concat", features, graph.cast(graph.columns(gaps, marked), np.float32), axis=1)
+        return features, [*range(len(columns)), *(ramp.column for ramp in scaler.ramps), *marked]
 
     def probes(self, rng: np.random.RandomState) -> list[object]:
         return [*typical_rows(self.scaler, 64, rng)[:, 0], 0.0, *([] if self.fill is None else [math.nan])]
@@ -112,7 +136,7 @@ class NumberColumn(_OneInput):
         meaning = {} if self.meaning is None else {"meaning": self.meaning}
         return {"column": self.name, "gaps": self.fill is not None, **meaning}
 
-# %% ../../nbs/4_library/export/columns.ipynb #306c96f4
+# %% ../../nbs/4_library/export/columns.ipynb #6113f70f
 TEXT_LIMITS = (
     "An accented letter is recognised when it is fully composed or fully decomposed. Other equivalent forms, such as "
     "the Ångström sign for Å, count as an unknown category.",
@@ -123,83 +147,9 @@ TEXT_LIMITS = (
     "The graph takes cells, not files. In a column of numbers, markers of a gap, currency signs, thousands separators "
     "and dates must be converted first. An input with a `meaning` takes the number that it describes.",
 )
-_DIGITS = r"((0|[1-9]\d{0,99})(\.\d{0,100})?|\.\d{1,100})"
-_NUMERAL = rf"[ \t-\r]*[+-]?{_DIGITS}([eE][+-]?\d{{1,2}})?[ \t-\r]*"  # none of these overflows a double
 _GAPS_OF_PANDAS = ("nan", "None", "<NA>", "NaT")
-_TRUTH = {"1": "true", "0": "false"}
 
-
-def _literal(text: str) -> str:
-    return "".join(letter if letter.isalnum() or not letter.isascii() else f"\\x{ord(letter):02x}" for letter in text)
-
-
-@cache
-def _padding() -> str:
-    """Any run of the characters that Python trims."""
-    return f"[{_literal(''.join(filter(str.isspace, map(chr, range(0x3001)))))}]*"
-
-# %% ../../nbs/4_library/export/columns.ipynb #8b05518b
-def _either(spellings: Iterable[str]) -> str:
-    first, *others = map(_literal, dict.fromkeys(spellings))
-    return f"(?:{'|'.join([first, *others])})" if others else first
-
-
-@cache
-def _capitals() -> dict[str, list[str]]:
-    """For each small letter, the others that become it."""
-    found: dict[str, list[str]] = {}
-    for letter in map(chr, range(0x1F000)):
-        if letter.lower() != letter:
-            found.setdefault(lower_case(letter), []).append(letter)
-    return found
-
-
-def _letter(letter: str, any_case: bool) -> str:
-    cases = [letter, lower_case(letter), *_capitals().get(lower_case(letter), ())] if any_case else [letter]
-    composed = [each for each in cases if unicodedata.is_normalized("NFC", each)]
-    return _either([letter, *composed, *(unicodedata.normalize("NFD", each) for each in composed)])
-
-
-def _pattern(category: str | None, any_case: bool = False, typed: bool = False) -> str:
-    """The regular expression for the ways to write a category. None is a gap."""
-    text = category or ""
-    body = "".join(_letter(letter, any_case and math.isnan(_value(category))) for letter in text)
-    if typed and as_typed(text[1:]) == text != text[1:]:  # the schema added the apostrophe
-        spellings = {text[1:], *([text[1:].lower(), text[1:].upper()] if any_case else [])}
-        body += "".join(f"|{_literal(each)}" for each in sorted(spellings) if as_typed(each) != each)
-    if category in _TRUTH:
-        body += "|" + "".join(f"[{letter}{letter.upper()}]" for letter in _TRUTH[category])
-    return f"{_padding()}(?:{body}){_padding()}"
-
-
-def _value(category: str | None) -> float:
-    """The number that a category stands for, or NaN."""
-    cell = read_text(category or "")
-    return math.nan if isinstance(cell, str) else cell
-
-# %% ../../nbs/4_library/export/columns.ipynb #ec9213dd
-def _number(graph: Graph, numerals: str) -> str:
-    """The doubles that a column of numerals spells."""
-
-    def text(value: ArrayLike) -> str:
-        return graph.constant(value, object)
-
-    cells = graph.op("Concat", numerals, text([["0"]]), axis=0)  # an empty batch cannot be split
-    mantissa, small = graph.cut(cells, "e")
-    mantissa, capital = graph.cut(mantissa, "E")
-    whole, fraction = graph.cut(mantissa, ".")
-    for space in " \t\n\v\f\r":
-        fraction, _ = graph.cut(fraction, space)
-    # ONNX has no length of a string, but a 1 and n more digits lie between 10ⁿ and 2 · 10ⁿ
-    size = graph.op("Log", graph.cast(graph.joined(text("1"), fraction), float))
-    places = graph.op("Round", graph.op("Div", size, graph.constant(math.log(10), float)))
-    exponent = graph.op("Sub", graph.op("Add", graph.cast(small, float), graph.cast(capital, float)), places)
-    shifted = graph.joined(whole, fraction, text("e"), graph.cast(graph.cast(exponent, np.int64), object))
-    pointed = graph.op("RegexFullMatch", cells, pattern=r"[^.]*\.[^.]*")
-    numbers = graph.cast(graph.op("Where", pointed, shifted, cells), float)
-    return graph.op("Slice", numbers, *(graph.constant([end], np.int64) for end in (0, -1, 0)))
-
-# %% ../../nbs/4_library/export/columns.ipynb #4d6fca89
+# %% ../../nbs/4_library/export/columns.ipynb #76db6682
 @dataclass(frozen=True)
 class TextColumn(_OneInput):
     """A column with one feature for each category. An unknown one sets none of them."""
@@ -217,26 +167,30 @@ class TextColumn(_OneInput):
         places = CategoricalRule(self.categories, self.any_case).places(_GAPS_OF_PANDAS)
         return sorted({"", *self.markers, *(gap for gap, at in zip(_GAPS_OF_PANDAS, places, strict=True) if at < 0)})
 
-    def features(self, graph: Graph, cells: str) -> str:
-        """The column's features, from cells of shape (rows, 1)."""
-        blank = graph.op("RegexFullMatch", cells, pattern=f"{_padding()}{_either(self.gaps)}{_padding()}")
-        cells = graph.op("Where", blank, graph.constant("", object), cells)
-        patterns = [_pattern(category, self.any_case, self.typed) for category in self.categories]
-        matches = [graph.op("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
-        found, values = graph.op("Concat", *matches, axis=1), [*map(_value, self.categories)]
-        if not self.typed and not all(map(math.isnan, values)):
-            numeral = graph.op("RegexFullMatch", cells, pattern=_NUMERAL)
-            number = _number(graph, graph.op("Where", numeral, cells, graph.constant("0", object)))
-            equal = graph.op("And", numeral, graph.op("Equal", number, graph.constant(values, float)))
-            found = graph.op("Or", found, equal)
-        return graph.cast(found, np.float32)
+    @property
+    def kind(self) -> Hashable:
+        return TextColumn, tuple(self.gaps), self._reads_numerals
+
+    @property
+    def _reads_numerals(self) -> bool:
+        return not self.typed and not all(math.isnan(category_value(each)) for each in self.categories)
+
+    @staticmethod
+    def _features(graph: Graph, columns: "Sequence[TextColumn]", cells: str) -> _Features:
+        cells = blanked(graph, cells, columns[0].gaps)
+        patterns = [[spellings_of(name, each.any_case, each.typed) for name in each.categories] for each in columns]
+        found = matches(graph, cells, patterns)
+        if columns[0]._reads_numerals:
+            values = [[*map(category_value, each.categories)] for each in columns]
+            found = graph.op("Or", found, equals_values(graph, cells, values))
+        return graph.cast(found, np.float32), [place for place, each in enumerate(columns) for _ in each.categories]
 
     def probes(self, rng: np.random.RandomState) -> list[object]:
         cells: list[object] = ["", " ", math.nan, *self.markers, "never seen", "TRUE", "False", "007"]
         for category in filter(None, self.categories):
             cells += [category, f" {category}\t", unicodedata.normalize("NFD", category), category.swapcase()]
             cells += [category.removeprefix("'")] * self.typed
-            if (value := _value(category)) == 0 or 1e-90 < abs(value) < 1e90:
+            if (value := category_value(category)) == 0 or 1e-90 < abs(value) < 1e90:
                 cells.append(f"{value:+.17e}")
         return cells
 
@@ -252,7 +206,7 @@ class TextColumn(_OneInput):
     def to_json(self) -> dict[str, object]:
         return {"column": self.name, "categories": list(self.categories), "any_case": self.any_case, "gaps": self.gaps}
 
-# %% ../../nbs/4_library/export/columns.ipynb #21d07ec7
+# %% ../../nbs/4_library/export/columns.ipynb #0890ffc7
 @dataclass(frozen=True)
 class FreeTextColumn:
     """A column of sentences or documents."""
@@ -273,9 +227,16 @@ class FreeTextColumn:
     def signature(self, name: str) -> Signature:
         return self.inputs.signature(name)
 
-    def read(self, graph: Graph, name: str) -> str:
-        features = self.inputs.features(graph, name)
-        return features if self.rule.scaler is None else scaled(graph, self.rule.scaler, features)
+    @property
+    def kind(self) -> Hashable:
+        """Each is of a kind of its own."""
+        return FreeTextColumn, self.name
+
+    @staticmethod
+    def read(graph: Graph, columns: "Sequence[FreeTextColumn]", names: Sequence[str]) -> _Features:
+        (column,), (name,) = columns, names
+        features, rule = column.inputs.features(graph, name), column.rule
+        return features if rule.scaler is None else scaled(graph, rule.scaler, features), [0] * rule.width
 
     def probes(self, rng: np.random.RandomState) -> list[object]:
         return [*made_up_texts(rng)]
@@ -311,3 +272,18 @@ def columns_of(encoder: TableEncoder, schema: Schema | None = None) -> list[AnyC
         else:
             raise ValueError(f"column {name!r} is empty in the prior's rows, so it cannot be exported; drop it")
     return columns
+
+# %% ../../nbs/4_library/export/columns.ipynb #68824b93
+def table_features(graph: Graph, columns: Sequence[AnyColumn], names: Sequence[str]) -> str:
+    """The encoded rows, from the inputs that have these names."""
+    kinds: dict[Hashable, list[int]] = {}
+    for place, column in enumerate(columns):
+        kinds.setdefault(column.kind, []).append(place)
+    parts, owners = [], []
+    for places in kinds.values():
+        alike: list[Any] = [columns[place] for place in places]
+        features, among = alike[0].read(graph, alike, [names[place] for place in places])
+        parts.append(features)
+        owners += [places[each] for each in among]
+    features = graph.op("Concat", *parts, axis=1)
+    return features if owners == sorted(owners) else graph.columns(features, np.argsort(owners, kind="stable"))

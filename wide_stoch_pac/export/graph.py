@@ -40,7 +40,7 @@ def _size(value: onnx.ValueInfoProto, axis: int) -> int:
 # %% ../../nbs/4_library/export/graph.ipynb #78a1edaf
 Signature = list[tuple[str, DTypeLike, tuple[int | str, ...]]]  # each input's name, dtype and shape of one row
 
-# %% ../../nbs/4_library/export/graph.ipynb #d30a535a
+# %% ../../nbs/4_library/export/graph.ipynb #985a2984
 class _Operations:
     def __init__(self, inputs: Sequence[tuple[str, DTypeLike, Sequence[int | str]]]) -> None:
         self._names = {name for name, _, _ in inputs}
@@ -78,6 +78,18 @@ class _Operations:
     def part(self, x: str, start: int, end: int = 2**62) -> str:
         """x[start:end]."""
         return self.op("Slice", x, self.integers([start]), self.integers([end]))
+
+    def transposed(self, matrix: str) -> str:
+        return self.op("Transpose", matrix, perm=[1, 0])
+
+    def columns(self, x: str, places: ArrayLike) -> str:
+        """x[:, places], by whole rows, which is far faster. Not for text, whose rows onnxruntime gathers wrongly."""
+        return self.transposed(self.op("Gather", self.transposed(x), self.integers(places)))
+
+    def stacked(self, vectors: Sequence[str]) -> str:
+        """Vectors of one length, as the columns of a matrix."""
+        rows = self.op("ConcatFromSequence", self.op("SequenceConstruct", *vectors), axis=0, new_axis=1)
+        return self.transposed(rows)
 
     def cut(self, text: str, delimiter: str) -> tuple[str, str]:
         """What stands before the first delimiter in each string, and what follows it, or "0" if there is none."""
@@ -119,7 +131,7 @@ def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
             if attribute.HasField("g"):
                 _add_prefix(attribute.g, prefix)
 
-# %% ../../nbs/4_library/export/graph.ipynb #58749169
+# %% ../../nbs/4_library/export/graph.ipynb #6d39770d
 class Graph(_Operations):
     """An ONNX graph in the making. Text has the dtype `object`. No other name collides with the `inputs`."""
 
@@ -130,8 +142,23 @@ class Graph(_Operations):
         """Make the runtime stop, quoting `message`, if any entry of `condition` is true."""
         self._refusals.append(self.op("Gather", self.constant([0], np.int64), self.count(condition), name=message))
 
+    def refuse_by_column(self, condition: str, messages: Sequence[str]) -> None:
+        """`refuse_where`, with a message for each column. The columns are told apart only if one of them is bad."""
+        zero = self.integers([0])
+        with self._branch(np.int64) as some:
+            counts = self.op("ReduceSum", self.cast(condition, np.int64), zero, keepdims=0)
+            split = self.op_with_outputs(len(messages), "Split", counts, num_outputs=len(messages))
+            zeros = [self.op("Gather", zero, count, name=text) for count, text in zip(split, messages, strict=True)]
+            self.op("ReduceSum", self.op("Concat", *zeros, axis=0), keepdims=0)
+        with self._branch(np.int64) as none:
+            self.op("Identity", self.integers(0))
+        self._refusals.append(self.op("If", self.cast(self.count(condition), bool), then_branch=some, else_branch=none))
+
+    def not_finite(self, x: str) -> str:
+        return self.op("Or", self.op("IsNaN", x), self.op("IsInf", x))
+
     def refuse_unless_finite(self, x: str, message: str) -> None:
-        self.refuse_where(self.op("Or", self.op("IsNaN", x), self.op("IsInf", x)), message)
+        self.refuse_where(self.not_finite(x), message)
 
     def unless_refused(self, integers: str) -> str:
         """The same integers, made to depend on every refusal so that no optimiser drops one."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Feed', 'Inputs', 'TableInputs', 'ArrayInput', 'inputs_of', 'Signature']
 
-# %% ../../nbs/4_library/export/inputs.ipynb #9d157569
+# %% ../../nbs/4_library/export/inputs.ipynb #c75809e9
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
@@ -20,7 +20,7 @@ from torch.nn.functional import interpolate
 from ..data.form import Form
 from ..data.inputs import Examples
 from ..data.preprocessing import Preprocessor
-from .columns import AnyColumn, columns_of, typical_rows
+from .columns import AnyColumn, columns_of, table_features, typical_rows
 from .graph import Graph
 from .graph import Signature as Signature
 from .token_inputs import TokenInputs
@@ -28,7 +28,7 @@ from ..features.maps import identity
 from ..pictures.collection import Pictures
 from ..tables.scaling import Scaler
 
-# %% ../../nbs/4_library/export/inputs.ipynb #d5b4351f
+# %% ../../nbs/4_library/export/inputs.ipynb #0db93c48
 _all_ = ["Signature"]
 Feed = dict[str, NDArray[Any]]
 
@@ -66,7 +66,7 @@ class TableInputs:
 
     def numbers(self, graph: Graph) -> str:
         """The encoded rows."""
-        return graph.op("Concat", *(column.read(graph, name) for name, column in self._named), axis=1)
+        return table_features(graph, self.columns, self.names)
 
     def probes(self, rng: np.random.RandomState) -> list[Examples]:
         """A table in which every column goes through all its own probes, in an order of its own."""
