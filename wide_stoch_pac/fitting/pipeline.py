@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/4_library/fitting/pipeline.ipynb #a3216166
+# %% ../../nbs/4_library/fitting/pipeline.ipynb #182002f4
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, SupportsFloat
 
 from torch import Generator, Tensor
 
@@ -22,6 +22,7 @@ from ..export.sample import keep_sample
 from ..features.cache import reusing_embeddings
 from .certifier import Progress
 from .checkpoints import AnyTrainer, Checkpoints, KeptBookmark
+from .events import Event
 from .plan import Plan, plan_fit
 from .posterior import warn_of_neglected_classes
 from .search import train_best
@@ -29,10 +30,21 @@ from .settings import Settings
 from ..runs.run import Run
 from ..training.trainer import DivergenceError, Epoch
 
-# %% ../../nbs/4_library/fitting/pipeline.ipynb #e8a6cc9f
+# %% ../../nbs/4_library/fitting/pipeline.ipynb #53f157a7
 _MOST_NATS_PER_ROW = 10
 
 
+def _tell(listener: Callable[..., object] | None, *news: object) -> None:
+    if listener is not None:
+        with followed_by(NOBODY), gathering_doubts(apart=True):  # what the user computes is no part of this fit
+            listener(*news)
+
+
+def _metrics(epoch: Epoch, stage: str) -> dict[str, float]:
+    of_the_bound = {"kl": epoch.kl, "penalty": epoch.penalty, "objective": epoch.bound}
+    return {"loss": epoch.loss} | ({} if stage == "prior" else of_the_bound)
+
+# %% ../../nbs/4_library/fitting/pipeline.ipynb #f443a5be
 @dataclass(frozen=True)
 class Monitor(Follower):
     """Reports a fit's progress and keeps its checkpoints. The first fields are `fit`'s arguments of those names."""
@@ -42,35 +54,48 @@ class Monitor(Follower):
     checkpoint: Checkpoints | None = None
     resume: bool = False
     announce: Callable[[str], object] | None = None
+    tracker: Callable[[Event], object] | None = None
+    _candidate: dict[str, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def note(self, text: str) -> None:
         if self.announce is not None:
             self.announce(text)
 
     def report(self, stage: str, done: int, total: int) -> None:
-        if self.progress is not None:
-            with followed_by(NOBODY), gathering_doubts(apart=True):  # what the user computes is no part of this fit
-                self.progress(stage, done, total)
+        _tell(self.progress, stage, done, total)
+        if stage == "certificate":
+            self.record("sampling", done, total)
+
+    def record(self, stage: str, step: int, steps: int | None, **metrics: SupportsFloat) -> None:
+        if self.tracker is not None:
+            numbers = {name: float(value) for name, value in metrics.items()}
+            _tell(self.tracker, Event(stage, step, steps, numbers, dict(self._candidate)))
+
+    def begin_candidate(self, options: Mapping[str, object]) -> None:
+        self._candidate.clear()
+        self._candidate.update(options)
 
     def bookmark(self, total: int, state: Mapping[str, Tensor], generator: Generator, inputs: Inputs) -> Bookmark:
         if self.checkpoint is None:
             return Bookmark(total)
         return KeptBookmark(self.checkpoint, total, state, generator, inputs)
 
-    def batches(self, result: Tensor, size: int, doing: str, inputs: Inputs) -> Iterable[int]:
-        return (self.checkpoint or NOBODY).batches(result, size, doing, inputs)
+    def batches(self, result: Tensor, size: int, doing: str, inputs: Inputs) -> Iterator[int]:
+        for start in (self.checkpoint or NOBODY).batches(result, size, doing, inputs):
+            yield start
+            self.record("features", min(start + size, len(result)), len(result))
 
     def run_trainer(self, trainer: AnyTrainer, stage: str) -> None:
         """Run a trainer to its end."""
         for epoch in trainer if self.checkpoint is None else self.checkpoint.follow(trainer):
             self.report(stage, epoch.epoch, epoch.epochs)
-            if self.callback is not None and stage == "posterior":
-                with followed_by(NOBODY), gathering_doubts(apart=True):
-                    self.callback(epoch)
+            self.record(stage, epoch.epoch, epoch.epochs, **_metrics(epoch, stage))
+            if stage == "posterior":
+                _tell(self.callback, epoch)
         if stage == "posterior" and trainer.history and trainer.history[-1].kl > _MOST_NATS_PER_ROW * trainer.m:
             raise DivergenceError.at(trainer.history[-1])
 
-# %% ../../nbs/4_library/fitting/pipeline.ipynb #4638025f
+# %% ../../nbs/4_library/fitting/pipeline.ipynb #afe6d359
 @own_settings()
 @gathering_doubts()
 def run_plan(plan: Plan, monitor: Monitor) -> Run:
@@ -87,15 +112,17 @@ def run_plan(plan: Plan, monitor: Monitor) -> Run:
     if getattr(run.certificate, "argument", None) == "prior" and run.history:
         monitor.note("The first network was the better one, and is kept. The epochs above did not change it.")
     keep_sample(run.drawn, plan.data.examples)
+    monitor.record("certificate", 1, 1, bound=run.certificate.bound)
     return run
 
-# %% ../../nbs/4_library/fitting/pipeline.ipynb #f1f3b9ea
+# %% ../../nbs/4_library/fitting/pipeline.ipynb #05563de3
 def fit(
     x: Any,
     y: Any = None,
     *,
     callback: Callable[[Epoch], object] | None = None,
     progress: Progress | None = None,
+    tracker: Callable[[Event], object] | None = None,
     checkpoint: str | os.PathLike[str] | Checkpoints | None = None,
     resume: bool = False,
     **options: Any,
@@ -107,14 +134,14 @@ def fit(
     `y` holds integers or strings, or numbers with
     `task="regression"`, or names a column.
 
-    `callback` receives each `Epoch` of the posterior's training, and `progress` a (stage, done, total) for
-    every stage. `checkpoint` names a folder in which to keep the fit's state until it ends, and `resume` carries on
-    from it. The other options are the fields of `Settings`.
+    `tracker` receives an `Event`, with its figures, for each step of every stage. `callback` receives only each
+    `Epoch` of the posterior, and `progress` only a (stage, done, total). `checkpoint` names a folder in which to keep
+    the fit's state until it ends, and `resume` carries on from it. The other options are the fields of `Settings`.
     """
     if resume and checkpoint is None:
         raise ValueError("resume needs the checkpoint folder to carry on from")
     store = checkpoint if isinstance(checkpoint, Checkpoints | None) else Checkpoints(checkpoint)
-    run = run_plan(plan_fit(x, y, options), Monitor(callback, progress, store, resume))
+    run = run_plan(plan_fit(x, y, options), Monitor(callback, progress, store, resume, tracker=tracker))
     if store is not None and store is not checkpoint:  # whoever passes a Checkpoints decides when they go
         store.remove()
     return run

@@ -22,7 +22,7 @@ from .settings import Settings
 from ..saved.training_log import Trial
 from ..training.trainer import DivergenceError
 
-# %% ../../nbs/4_library/fitting/search.ipynb #54869fcc
+# %% ../../nbs/4_library/fitting/search.ipynb #3ff715c7
 def _by_prior(axes: Mapping[str, Sequence[object]]) -> list[list[int]]:
     """The places of a grid's points, in groups that share a prior."""
     groups: dict[tuple[int, ...], list[int]] = {}
@@ -41,31 +41,35 @@ def _train_each(plan: Plan, run_trainer: RunTrainer) -> Iterator[tuple[int, Cand
     """Each candidate's place in the plan, and what came of training it."""
     turns = count(1)
     for group in _by_prior(plan.candidates[0].settings.search or {}):
+        shared = _searched(plan.candidates[group[0]].settings)
+        follower().begin_candidate({name: value for name, value in shared.items() if name not in FREE_OPTIONS})
         try:
             prior = plan.candidates[group[0]].prior.build(plan.data, run_trainer)
         except DivergenceError as error:
             yield from ((index, error) for index in group)
             continue
         for index in group:
-            options = ", ".join(f"{name}={value}" for name, value in _searched(plan.candidates[index].settings).items())
+            follower().begin_candidate(point := _searched(plan.candidates[index].settings))
+            options = ", ".join(f"{name}={value}" for name, value in point.items())
             follower().note(f"search: training candidate {next(turns)} of {len(plan.candidates)} ({options})")
             try:
                 yield index, plan.candidates[index].trainer.train(prior, run_trainer)
             except DivergenceError as error:
                 yield index, error
 
-# %% ../../nbs/4_library/fitting/search.ipynb #f28424e9
+# %% ../../nbs/4_library/fitting/search.ipynb #6ee6635e
 def _best(plan: Plan, run_trainer: RunTrainer) -> tuple[CandidatePlan, Candidate]:
     """The candidate with the lowest score. One that diverges is passed over, unless they all do."""
     trials = [Trial.of(_searched(each.settings), outcome="diverged") for each in plan.candidates]
     failures: list[DivergenceError] = []
     best: tuple[float, int, Candidate] | None = None
-    for index, result in _train_each(plan, run_trainer):
+    for turn, (index, result) in enumerate(_train_each(plan, run_trainer), 1):
         if isinstance(result, DivergenceError):
             failures.append(result)
             continue
         merit, scores = plan.candidates[index].trainer.scores(result)
         trials[index] = Trial.of(trials[index].options, outcome="beaten", **scores)
+        follower().record("search", turn, len(trials), **scores)
         if best is None or merit < best[0]:
             best = merit, index, result
         del result  # a beaten network is not held while the next is trained
@@ -74,6 +78,7 @@ def _best(plan: Plan, run_trainer: RunTrainer) -> tuple[CandidatePlan, Candidate
     if failures:
         warn(f"{len(failures)} of the search's {len(trials)} candidates diverged, and were passed over")
     _, index, winner = best
+    follower().begin_candidate(_searched(plan.candidates[index].settings))
     trials[index] = replace(trials[index], outcome="chosen")
     return plan.candidates[index], replace(winner, journal=replace(winner.journal, search=tuple(trials)))
 
