@@ -236,6 +236,8 @@ website:
           - section: Training
             contents:
               - 4_library/training/trainer.ipynb
+              - 4_library/training/fast_loss.ipynb
+              - 4_library/training/loss_module.ipynb
               - 4_library/training/calibration.ipynb
               - 4_library/training/surrogate_unit.ipynb
               - 4_library/training/cross_fitting.ipynb
@@ -318,6 +320,7 @@ website:
           - section: Fitting
             contents:
               - 4_library/fitting/pipeline.ipynb
+              - 4_library/fitting/events.ipynb
               - 4_library/fitting/plan.ipynb
               - 4_library/fitting/settings.ipynb
               - 4_library/fitting/input_kinds.ipynb

@@ -27,7 +27,7 @@ def of(events, stage, metric):
 
 
 def prior_losses(run):
-    return [loss for curve in run.facts.journal.curves for loss in curve.losses]
+    return [loss for curve in run.facts.journal.prior for loss in curve.losses]
 
 
 @pytest.mark.parametrize("options", [{"width": 8}, {"model": nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3))}])

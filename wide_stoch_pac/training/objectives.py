@@ -6,7 +6,7 @@
 __all__ = ['Loss', 'INVKL', 'MCALL', 'LBD', 'QUAD', 'OBJECTIVES', 'invkl', 'mcall', 'quad', 'lbd', 'ZeroOne', 'CrossEntropy',
            'Objective']
 
-# %% ../../nbs/1_paper/09_objectives.ipynb #ca8ee754
+# %% ../../nbs/1_paper/09_objectives.ipynb #3a9b4ff4
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,9 +21,10 @@ from ..network.model import Model
 from ..network.modules.net import ModuleNet
 from ..network.stochastic import StochasticNet
 from .binary_loss import binary_error
+from .fast_loss import fast_error
 from .fast_path import fast_gaussian
 from .head_loss import head_error
-from .multiclass_loss import cholesky_error, factored_error
+from .multiclass_loss import factored_error
 
 # %% ../../nbs/1_paper/09_objectives.ipynb #a325e02e
 def invkl(loss: Tensor, penalty: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def surrogate_loss(F: Tensor, labels: Tensor, scale: float | None = None, p0: fl
         return CE / (scale or math.log(2))
     return CE.clamp(max=cap) / (scale or cap)
 
-# %% ../../nbs/1_paper/09_objectives.ipynb #3953a98c
+# %% ../../nbs/1_paper/09_objectives.ipynb #4e301cd0
 Loss = Callable[[Model, Tensor, Tensor, torch.Generator | None], Tensor]  # one loss for each example
 
 
@@ -101,7 +102,7 @@ class ZeroOne:
             return factored_error(net.layers[-1], mean, variance, labels, self.samples, generator)
         M, Q = fast_gaussian(net, x, generator)
         M = M / self.blur
-        return binary_error(M, Q, labels) if q == 2 else cholesky_error(M, Q, labels, self.samples, generator)
+        return binary_error(M, Q, labels) if q == 2 else fast_error(M, Q, labels, self.samples, generator)
 
 # %% ../../nbs/1_paper/09_objectives.ipynb #328546c3
 @dataclass(frozen=True)
