@@ -5,32 +5,44 @@
 # %% auto #0
 __all__ = ['BASELINE_BATCH', 'floor_epoch', 'plain_epoch', 'Baseline']
 
-# %% ../../nbs/4_library/experiments/baselines.ipynb #90f1fe33
-from collections.abc import Sequence
+# %% ../../nbs/4_library/experiments/baselines.ipynb #ba62b208
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..base.precision import full_precision
+from ..base.precision import full_precision, product_dtype
 from ..bounds.pac_bayes import complexity
 from ..network.priors import NORMAL, Law
 from ..network.stochastic import StochasticNet
 from ..training.binary_loss import binary_error
+from ..training.fast_path import kept_rows
 from ..training.multiclass_loss import cholesky_error
 from ..training.objectives import invkl
 
-# %% ../../nbs/4_library/experiments/baselines.ipynb #c782a319
-def floor_epoch(x: Tensor, width: int, batch_size: int) -> Tensor:
-    """Do the two products for every batch of x, and return the last."""
+# %% ../../nbs/4_library/experiments/baselines.ipynb #81ead9d9
+def _products(x: Tensor, width: int, batch_size: int, backward_rows: Callable[[int], int]) -> Tensor:
     means, hidden = x.new_ones(width, x.shape[1]), x.new_empty(batch_size, width)
     gradient = torch.empty_like(means)
     with full_precision():
         for batch in x.split(batch_size):
+            kept = backward_rows(len(batch))
             torch.mm(batch, means.T, out=hidden[: len(batch)])
-            torch.mm(hidden[: len(batch)].T, batch, out=gradient)
+            torch.mm(hidden[:kept].T, batch[:kept], out=gradient)
     return gradient
+
+
+def floor_epoch(x: Tensor, width: int, batch_size: int) -> Tensor:
+    """Do the two products for every batch of x, and return the last."""
+    return _products(x, width, batch_size, lambda rows: rows)
+
+# %% ../../nbs/4_library/experiments/baselines.ipynb #8cc864be
+def own_products(x: Tensor, width: int, batch_size: int) -> Callable[[], Tensor]:
+    """Work that does the two products of training for every batch of x, and returns the last."""
+    return partial(_products, x.to(product_dtype(x.device)), width, batch_size, kept_rows)
 
 # %% ../../nbs/4_library/experiments/baselines.ipynb #ba97abe0
 def plain_epoch(

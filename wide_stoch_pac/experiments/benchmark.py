@@ -59,7 +59,7 @@ def _updated(report: Mapping[str, Any], timed: Mapping[str, Any], only: Collecti
     stamp = {} if report.get("versions") == versions() else {"versions": versions()}
     return {**report, "results": report["results"] | {name: job | stamp for name, job in fresh.items()}}
 
-# %% ../../nbs/4_library/experiments/benchmark.ipynb #ebb892a1
+# %% ../../nbs/4_library/experiments/benchmark.ipynb #5a0ea7a6
 def _time(work: Callable[[], object], device: torch.device) -> tuple[float, object]:
     def clock() -> float:
         if device.type == "cuda":
@@ -96,7 +96,7 @@ def _measure(jobs: Sequence[Job], load: Workload, rounds: int, announce: Callabl
     for job in jobs:
         ratios = [a / b for a, b in zip(seconds[job.name][::-1], seconds[job.against][::-1], strict=False)]
         measured = {"seconds": _spread(seconds[job.name]), "ratio": _spread(ratios), "rounds": len(ratios)}
-        context = {"against": job.against, "target": job.target, "extrapolated": job.repeats != 1}
+        context = {"against": job.against, "target": job.target, "extrapolated": job.repeats > 1}
         results[job.name] = measured | context | facts[job.name]
     return results
 

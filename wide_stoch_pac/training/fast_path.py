@@ -51,8 +51,10 @@ def systematic_sample(importance: Tensor, count: int, generator: torch.Generator
     rows = torch.searchsorted(ends, points).clamp_(max=len(ends) - 1)
     return rows, (spacing / length[rows])[:, None]
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #051cf7f3
-_LEAST_ROWS = 256  # a smaller batch is never thinned
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #aafc35ba
+def kept_rows(batch: int) -> int:
+    """How many rows of a batch the backward product takes."""
+    return min(batch, max(256, batch // 4))
 
 
 class _HiddenSums(torch.autograd.Function):
@@ -71,8 +73,8 @@ class _HiddenSums(torch.autograd.Function):
     def backward(ctx: Any, by_mean: Tensor, by_shared: Tensor, by_own: Tensor) -> Any:
         x, outgoing, table, Phi, E1, V = ctx.saved_tensors
         by_outgoing, by_table = (by_mean.T / 2) @ E1, (by_shared.T / 2) @ V
-        if ctx.generator is not None and len(x) > _LEAST_ROWS:
-            rows, weights = systematic_sample(by_mean.norm(dim=1), max(_LEAST_ROWS, len(x) // 4), ctx.generator)
+        if ctx.generator is not None and kept_rows(len(x)) < len(x):
+            rows, weights = systematic_sample(by_mean.norm(dim=1), kept_rows(len(x)), ctx.generator)
             x, Phi, E1 = (part.index_select(0, rows) for part in (x, Phi, E1))
             by_mean, by_shared, by_own = (by[rows] * weights.to(x.dtype) for by in (by_mean, by_shared, by_own))
         by_V = by_shared @ table
