@@ -194,6 +194,38 @@ def test_columns_of_every_dtype_are_encoded_to_the_last_bit():
     assert not encoder.fits_format_1 and (encoded(encoder, frame) == encoder(frame)).all()
 
 
+def wide_frame(columns, rows=120):
+    """Numbers, words and codes in turn, some with gaps. A column shares half its words with the next of its kind."""
+    rng, cells = np.random.RandomState(0), {}
+    for place in range(columns):
+        words = [f"wörd {place + 3 * step}" for step in range(2 + place % 23)]
+        values = [rng.normal(size=rows), rng.choice(words, rows), rng.choice(["x", "1.5", str(place)], rows)]
+        cells[f"c{place}"] = pd.Series(values[place % 3]).mask((rng.rand(rows) < 0.1) & (place % 2 == 0))
+    return pd.DataFrame(cells)
+
+
+def test_columns_that_share_their_nodes_keep_their_own_rules_and_refusals():
+    frame = wide_frame(150)
+    encoder = TableEncoder.fit(frame[:60], ramps=True, remember=True)
+    model, inputs = encoding(encoder)
+    assert len(model.graph.node) < 2 * 150 < encoder.width / 3
+    frame = frame.assign(c1=frame.c4, c4=frame.c1.str.upper(), c2="1.50", c5="+5e0", c8="5")
+    feed, opened = inputs.feed(frame), session(model.SerializeToString())
+    for rows in (120, 1, 0):
+        (features,) = opened.run(None, {name: cells[:rows] for name, cells in feed.items()})
+        assert np.array_equal(features, encoder(frame)[:rows])
+    with pytest.raises(Exception, match="column 'c99' holds an infinite"):
+        opened.run(None, feed | {"c99": np.append(feed["c99"][1:], -np.inf)})
+    with pytest.raises(Exception, match="mismatch"):  # as many cells in all, but not in each column
+        opened.run(None, feed | {"c0": np.zeros(119), "c3": np.zeros(121)})
+
+
+def test_categories_too_long_for_one_expression_are_all_recognised():
+    frame = pd.DataFrame({"c": pd.Categorical([f"{place} {'ébène ' * 600}." for place in range(40)])})
+    encoder = TableEncoder.fit(frame)
+    assert np.array_equal(encoded(encoder, frame), encoder(frame)) and encoder.width == 40
+
+
 def test_text_beyond_the_stated_limits_stops_the_export(tmp_path):
     frame, y = pd.DataFrame({"unit": ["Å", "m"] * 50}), [0, 1] * 50
     run = fit(frame, y, predictor="fixed", prior="learnt", device="cpu")

@@ -40,7 +40,7 @@ def _size(value: onnx.ValueInfoProto, axis: int) -> int:
 # %% ../../nbs/4_library/export/graph.ipynb #78a1edaf
 Signature = list[tuple[str, DTypeLike, tuple[int | str, ...]]]  # each input's name, dtype and shape of one row
 
-# %% ../../nbs/4_library/export/graph.ipynb #985a2984
+# %% ../../nbs/4_library/export/graph.ipynb #1309d3aa
 class _Operations:
     def __init__(self, inputs: Sequence[tuple[str, DTypeLike, Sequence[int | str]]]) -> None:
         self._names = {name for name, _, _ in inputs}
@@ -95,7 +95,7 @@ class _Operations:
         """What stands before the first delimiter in each string, and what follows it, or "0" if there is none."""
         ended = self.joined(text, self.constant(f"{delimiter}0", object))
         parts, _ = self.op_with_outputs(2, "StringSplit", ended, delimiter=delimiter)
-        before, after = (self.op("Gather", parts, self.constant(place, np.int64), axis=-1) for place in (0, 1))
+        before, after = (self.op("Gather", parts, self.integers(place), axis=-1) for place in (0, 1))
         return before, after
 
     def joined(self, *texts: str) -> str:
@@ -106,7 +106,7 @@ class _Operations:
 
     def reshape(self, x: str, *shape: int) -> str:
         """Give each row of x this shape."""
-        return self.op("Reshape", x, self.constant([-1, *shape], np.int64))
+        return self.op("Reshape", x, self.integers([-1, *shape]))
 
     def output(self, name: str, x: str, dtype: DTypeLike, *shape: int) -> None:
         """Make x an output. If an input has that name already, the output's gains an underscore."""
@@ -131,7 +131,7 @@ def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
             if attribute.HasField("g"):
                 _add_prefix(attribute.g, prefix)
 
-# %% ../../nbs/4_library/export/graph.ipynb #6d39770d
+# %% ../../nbs/4_library/export/graph.ipynb #1bf8c119
 class Graph(_Operations):
     """An ONNX graph in the making. Text has the dtype `object`. No other name collides with the `inputs`."""
 
@@ -140,7 +140,7 @@ class Graph(_Operations):
 
     def refuse_where(self, condition: str, message: str) -> None:
         """Make the runtime stop, quoting `message`, if any entry of `condition` is true."""
-        self._refusals.append(self.op("Gather", self.constant([0], np.int64), self.count(condition), name=message))
+        self._refusals.append(self.op("Gather", self.integers([0]), self.count(condition), name=message))
 
     def refuse_by_column(self, condition: str, messages: Sequence[str]) -> None:
         """`refuse_where`, with a message for each column. The columns are told apart only if one of them is bad."""
@@ -172,7 +172,7 @@ class Graph(_Operations):
         nothing = self.constant(np.zeros((0, _size(inner.output[0], 1))), np.float32)
         with self._branch() as some:
             if _size(inner.input[0], 0) == 1:
-                one = self.constant([1], np.int64)
+                one = self.integers([1])
                 self.op("Squeeze", self.op("Scan", self.op("Unsqueeze", x, one), body=inner, num_scan_inputs=1), one)
             else:
                 some.node.extend([helper.make_node("Identity", [x], [inner.input[0].name]), *inner.node])

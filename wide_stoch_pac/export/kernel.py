@@ -13,12 +13,12 @@ import numpy as np
 from ..compression.network import KernelNetwork
 from .graph import Graph
 
-# %% ../../nbs/4_library/export/kernel.ipynb #7bd7e933
+# %% ../../nbs/4_library/export/kernel.ipynb #60daef1b
 def _unit_rows(graph: Graph, x: str, inputs: int, bias: bool) -> str:
     x = graph.cast(x, np.float64)
     if bias:
-        x = graph.op("Pad", x, graph.constant([0, 0, 0, 1], np.int64), graph.constant(math.sqrt(inputs), np.float64))
-    squares = graph.op("ReduceSum", graph.op("Mul", x, x), graph.constant([1], np.int64))
+        x = graph.op("Pad", x, graph.integers([0, 0, 0, 1]), graph.constant(math.sqrt(inputs), np.float64))
+    squares = graph.op("ReduceSum", graph.op("Mul", x, x), graph.integers([1]))
     return graph.op("Div", x, graph.op("Max", graph.op("Sqrt", squares), graph.constant(1e-300, np.float64)))
 
 

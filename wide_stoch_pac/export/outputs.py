@@ -57,7 +57,7 @@ def label_array(classes: Sequence[Label]) -> NDArray[Any]:
         return np.array(classes, np.float64)
     return np.array([str(label) for label in classes], object)
 
-# %% ../../nbs/4_library/export/outputs.ipynb #6dfad944
+# %% ../../nbs/4_library/export/outputs.ipynb #a55a58ee
 def _label(graph: Graph, index: str, rule: Rule, labels: Array) -> Output:
     node = graph.op("Gather", graph.constant(labels, labels.dtype), graph.unless_refused(index))
     return Output("label", node, lambda scores: labels[rule.answer(scores)])
@@ -68,12 +68,12 @@ def _best(graph: Graph, scores: str, keep: bool = False) -> str:
 
 
 def _highest(graph: Graph, scores: str) -> str:
-    return graph.op("ReduceMax", graph.cast(scores, float), graph.constant([1], np.int64))
+    return graph.op("ReduceMax", graph.cast(scores, float), graph.integers([1]))
 
 
 def _leads(graph: Graph, scores: str, count: int) -> str:
     """By how much each class's score exceeds the best of the others, in float64."""
-    is_best = graph.op("Equal", _best(graph, scores, keep=True), graph.constant(np.arange(count), np.int64))
+    is_best = graph.op("Equal", _best(graph, scores, keep=True), graph.integers(np.arange(count)))
     second = _highest(graph, graph.op("Where", is_best, graph.constant(-np.inf, np.float32), scores))
     return graph.op("Sub", graph.cast(scores, float), graph.op("Where", is_best, second, _highest(graph, scores)))
 
@@ -83,21 +83,21 @@ def _reaches(graph: Graph, leads: str, rule: Rule) -> str:
 
 
 def _column(graph: Graph, x: str, place: int) -> str:
-    return graph.op("Gather", x, graph.constant(place, np.int64), axis=1)
+    return graph.op("Gather", x, graph.integers(place), axis=1)
 
-# %% ../../nbs/4_library/export/outputs.ipynb #888dabd0
+# %% ../../nbs/4_library/export/outputs.ipynb #8762b188
 def _highest_score(graph: Graph, scores: str, rule: Rule, classes: Sequence[Label]) -> Iterator[Output]:
     yield _label(graph, _best(graph, scores), rule, label_array(classes))
 
 
 def _class_threshold(graph: Graph, scores: str, rule: ClassThreshold, classes: Sequence[Label]) -> Iterator[Output]:
     flagged = _reaches(graph, _column(graph, _leads(graph, scores, len(classes)), rule.index), rule)
-    others = graph.constant(np.delete(np.arange(len(classes)), rule.index), np.int64)
+    others = graph.integers(np.delete(np.arange(len(classes)), rule.index))
     other = graph.op("Gather", others, _best(graph, graph.op("Gather", scores, others, axis=1)))
-    index = graph.op("Where", flagged, graph.constant(rule.index, np.int64), other)
+    index = graph.op("Where", flagged, graph.integers(rule.index), other)
     yield _label(graph, index, rule, label_array(classes))
 
-# %% ../../nbs/4_library/export/outputs.ipynb #7be0959c
+# %% ../../nbs/4_library/export/outputs.ipynb #cd8d89bd
 def _declined_label(classes: Sequence[Label]) -> str:
     """The empty text or, if that is a class, the shortest run of question marks that is none."""
     return next(text for length in range(len(classes) + 1) if (text := "?" * length) not in classes)
@@ -105,11 +105,11 @@ def _declined_label(classes: Sequence[Label]) -> str:
 
 def _abstention(graph: Graph, scores: str, rule: Abstention, classes: Sequence[Label]) -> Iterator[Output]:
     answered = _reaches(graph, _column(graph, _highest(graph, _leads(graph, scores, len(classes))), 0), rule)
-    index = graph.op("Where", answered, _best(graph, scores), graph.constant(len(classes), np.int64))
+    index = graph.op("Where", answered, _best(graph, scores), graph.integers(len(classes)))
     yield _label(graph, index, rule, np.array([*map(str, classes), _declined_label(classes)], object))
     yield Output("answered", answered, lambda scores: rule.answer(scores) != DECLINED)
 
-# %% ../../nbs/4_library/export/outputs.ipynb #d67a8cf5
+# %% ../../nbs/4_library/export/outputs.ipynb #587d25ba
 def _sets(graph: Graph, scores: str, rule: Sets, classes: Sequence[Label]) -> Iterator[Output]:
     yield Output("set", _reaches(graph, _leads(graph, scores, len(classes)), rule), rule.answer)
 
@@ -125,7 +125,7 @@ def _probabilities(graph: Graph, scores: str, rule: Probabilities, classes: Sequ
 
 
 def _intervals(graph: Graph, scores: str, rule: Intervals, classes: Sequence[Label]) -> Iterator[Output]:
-    exact, places = graph.cast(scores, float), (graph.unless_refused(graph.constant([n], np.int64)) for n in (0, 1))
+    exact, places = graph.cast(scores, float), (graph.unless_refused(graph.integers([n])) for n in (0, 1))
     centre, log_width = (graph.op("Gather", exact, place, axis=1) for place in places)
     limits = (graph.constant(sign * LOG_WIDTH_LIMIT, float) for sign in (-1, 1))
     width = graph.op("Exp", graph.op("Clip", log_width, *limits))

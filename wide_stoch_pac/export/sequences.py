@@ -36,7 +36,7 @@ def trace_sequence(function: Callable[..., Tensor], example: Sequence[Tensor], w
     open_length = tuple({1: torch.export.Dim.DYNAMIC} if part.shape[1] > 1 else None for part in example)
     return translate(warmed, what, args=tuple(example), dynamic_shapes={"parts": open_length})
 
-# %% ../../nbs/4_library/export/sequences.ipynb #6bf7d0f8
+# %% ../../nbs/4_library/export/sequences.ipynb #495d2aa2
 def _outside(graph: Graph, x: str, low: int, high: int) -> str:
     """Where the integers x are below `low` or above `high`."""
     return graph.op("Or", graph.op("Less", x, graph.integers(low)), graph.op("Greater", x, graph.integers(high)))
@@ -69,11 +69,3 @@ def tokenised(tokeniser: str, texts: Sequence[str]) -> dict[str, NDArray[np.int6
     encoded = Tokenizer.from_str(tokeniser).encode_batch(list(texts))
     parts = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(each, part) for each in encoded], np.int64) for name, part in parts.items()}
-
-
-def padded(sequences: Sequence[NDArray[np.int32]]) -> NDArray[np.int64]:
-    """The sequences as rows, with zeros on their right."""
-    rows = np.zeros((len(sequences), max(map(len, sequences), default=0)), np.int64)
-    for row, sequence in zip(rows, sequences, strict=True):
-        row[: len(sequence)] = sequence
-    return rows

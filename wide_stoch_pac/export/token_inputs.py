@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/export/token_inputs.ipynb #43c320f5
+# %% ../../nbs/4_library/export/token_inputs.ipynb #39c5183a
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import cast
@@ -19,7 +19,7 @@ from ..data.inputs import Examples
 from ..data.tokens import TokenReader, Tokens
 from .free_text import made_up_texts, tokeniser_limit
 from .graph import Graph, Signature
-from .sequences import padded, real_tokens, tokenised
+from .sequences import real_tokens, tokenised
 
 # %% ../../nbs/4_library/export/token_inputs.ipynb #14580ce2
 def _refuse_gaps(graph: Graph, mask: str) -> None:
@@ -32,7 +32,7 @@ def _moved_left(graph: Graph, length: int, codes: str, real: str) -> str:
     filled = graph.op("Concat", graph.op("Compress", codes, real), graph.integers(np.zeros(length)), axis=0)
     return graph.cast(graph.part(filled, 0, length), np.float32)
 
-# %% ../../nbs/4_library/export/token_inputs.ipynb #b4f7be7f
+# %% ../../nbs/4_library/export/token_inputs.ipynb #c5e94741
 _LONGEST_PROBE = 2048
 
 
@@ -91,7 +91,7 @@ class TokenInputs:
         if not isinstance(examples, Tokens):
             found = tokenised(cast(str, self.tokeniser), cast(pd.DataFrame, examples)["text"].tolist())
             return {name: found[name] for name, _, _ in self.signature}
-        codes = padded(examples.codes())
+        codes = self.reader.format.rows(examples.codes()).long().numpy()
         types, ids = np.divmod(np.maximum(codes - 1, 0), MOST_IDS)
         parts = ids, np.sign(codes), types
         return dict(zip(TOKEN_KEYS[: 3 if types.any() or self._needs_types else 2], parts, strict=False))
