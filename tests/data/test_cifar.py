@@ -82,6 +82,21 @@ def test_failures_of_torchvision_say_what_to_do(tmp_path, torchvision):
         load_dataset("cifar-10", data_dir=tmp_path)
 
 
+def test_a_damaged_cifar_100_is_not_called_cifar_10(tmp_path, torchvision):
+    def fail(*_, **__):
+        raise RuntimeError("Dataset not found or corrupted")
+
+    for label in range(100):
+        (folder := tmp_path / "train" / str(label)).mkdir(parents=True)
+        Image.new("RGB", (64, 32)).save(folder / "0.png")
+    with pytest.raises(ValueError, match="is not from CIFAR: it is 64 × 32"):
+        load_dataset("cifar-100", data_dir=tmp_path)
+    torchvision.CIFAR100 = fail
+    (tmp_path / "cifar-100-python").mkdir()
+    with pytest.raises(ValueError, match="cifar-100-python is incomplete"):
+        load_dataset("cifar-100", data_dir=tmp_path)
+
+
 def test_bad_folders_are_named(tmp_path):
     def refused(error, match, folder=tmp_path):
         with pytest.raises(error, match=match):
@@ -91,7 +106,7 @@ def test_bad_folders_are_named(tmp_path):
     refused(OSError, "must hold cifar-10-batches-py")
     odd = write_pngs(tmp_path) / "test/frog/26.png"
     Image.new("RGB", (64, 32)).save(odd)
-    refused(ValueError, r"26\.png is not from CIFAR-10: it is 64 × 32")
+    refused(ValueError, r"26\.png is not from CIFAR: it is 64 × 32")
     odd.write_bytes((tmp_path / "test/cat/23.png").read_bytes()[:200])
     refused(ValueError, r"26\.png is not a readable PNG")
     odd.unlink()

@@ -228,9 +228,9 @@ def read_npz(path: str | os.PathLike[str], *, labelled: bool = True) -> Data:
         raise ValueError(f"x and x_test in {path} have shapes {shapes}; their examples must have the same shape")
     return Data(arrays["x"], arrays.get("y"), arrays.get("x_test"), arrays.get("y_test"))
 
-# %% ../../nbs/4_library/data/array_files.ipynb #e3aa0adf
+# %% ../../nbs/4_library/data/array_files.ipynb #ddb024b7
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-_BATCHES = "cifar-10-batches-py"
+_BATCHES, _BATCHES_100 = "cifar-10-batches-py", "cifar-100-python"
 _Part = tuple[NDArray[np.uint8], NDArray[np.int64]]  # (m, 32, 32, 3) bytes, and their labels
 
 
@@ -239,13 +239,16 @@ def _in_hash_order(parts: list[_Part]) -> Data:
     for images, labels in parts:
         keys = [(hashlib.sha256(image.tobytes()).digest(), label) for image, label in zip(images, labels, strict=True)]
         order = sorted(range(len(keys)), key=keys.__getitem__)
-        arrays += [*scaled_pair(np.ascontiguousarray(images[order].transpose(0, 3, 1, 2)), labels[order], "CIFAR-10")]
+        arrays += [*scaled_pair(np.ascontiguousarray(images[order].transpose(0, 3, 1, 2)), labels[order], "CIFAR")]
     return Data(*arrays)
 
 
-def _batches(dataset: Any, root: Path, download: bool) -> list[_Part]:
-    with contextlib.redirect_stdout(io.StringIO()):  # standard output is kept for results
-        parts = [dataset(str(root), train=train, download=download) for train in (True, False)]
+def _batches(dataset: Any, root: Path, folder: str, download: bool) -> list[_Part]:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # standard output is kept for results
+            parts = [dataset(str(root), train=train, download=download) for train in (True, False)]
+    except RuntimeError as error:
+        raise ValueError(f"{root / folder} is incomplete or fails its checksums; get a fresh copy") from error
     return [(part.data, np.array(part.targets, dtype=np.int64)) for part in parts]
 
 
@@ -253,7 +256,7 @@ def holds_cifar_batches(folder: Path) -> bool:
     """Is this the folder of CIFAR-10's batches, or the one above it?"""
     return folder.resolve().name == _BATCHES or (folder / _BATCHES).is_dir()
 
-# %% ../../nbs/4_library/data/array_files.ipynb #4072751a
+# %% ../../nbs/4_library/data/array_files.ipynb #210b8bbf
 def _read_png(path: Path) -> NDArray[np.uint8]:
     from PIL import Image
 
@@ -263,7 +266,7 @@ def _read_png(path: Path) -> NDArray[np.uint8]:
                 return np.asarray(picture.convert("RGB"))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path} is not a readable PNG file ({type(error).__name__}); get a fresh copy") from error
-    raise ValueError(f"{path} is not from CIFAR-10: it is {picture.width} × {picture.height} pixels, not 32 × 32")
+    raise ValueError(f"{path} is not from CIFAR: it is {picture.width} × {picture.height} pixels, not 32 × 32")
 
 
 def _sub_folder(folder: Path, *names: str) -> Path | None:
@@ -284,12 +287,12 @@ def _png_part(folder: Path, classes: Sequence[str] = CIFAR_CLASSES) -> _Part:
         labels += [label] * len(files)
     return np.stack(images), np.array(labels, dtype=np.int64)
 
-# %% ../../nbs/4_library/data/array_files.ipynb #9c49faf1
+# %% ../../nbs/4_library/data/array_files.ipynb #233b0838
 def read_cifar_batches(root: Path, download: bool = False) -> Data:
     """Both parts, from the folder of batches inside `root`. With `download`, they are fetched if they are not there."""
     from torchvision.datasets import CIFAR10
 
-    return _in_hash_order(_batches(CIFAR10, root, download))
+    return _in_hash_order(_batches(CIFAR10, root, _BATCHES, download))
 
 
 def read_cifar(root: Path) -> Data:
@@ -297,26 +300,22 @@ def read_cifar(root: Path) -> Data:
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder; name the folder that holds CIFAR-10")
     if holds_cifar_batches(root):
-        parent = root if (root / _BATCHES).is_dir() else root.resolve().parent
-        try:
-            return read_cifar_batches(parent)
-        except RuntimeError as error:
-            raise ValueError(f"{parent / _BATCHES} is incomplete or fails its checksums; get a fresh copy") from error
+        return read_cifar_batches(root if (root / _BATCHES).is_dir() else root.resolve().parent)
     if train := _sub_folder(root, "train"):
         return _in_hash_order([_png_part(part) for part in (train, _sub_folder(root, "test")) if part])
     if _sub_folder(root, CIFAR_CLASSES[0], "0"):
         return _in_hash_order([_png_part(root)])
     raise FileNotFoundError(f"{root} must hold {_BATCHES}, or train and test with PNG files by class")
 
-# %% ../../nbs/4_library/data/array_files.ipynb #5cd84dac
+# %% ../../nbs/4_library/data/array_files.ipynb #2eff093b
 def read_cifar_100(root: Path, download: bool = False) -> Data:
     """Both parts of CIFAR-100, from torchvision's folder inside `root`, or from PNG files in train and test."""
-    if download or (root / "cifar-100-python").is_dir():
+    if download or (root / _BATCHES_100).is_dir():
         from torchvision.datasets import CIFAR100
 
-        return _in_hash_order(_batches(CIFAR100, root, download))
+        return _in_hash_order(_batches(CIFAR100, root, _BATCHES_100, download))
     parts = [part for name in ("train", "test") if root.is_dir() and (part := _sub_folder(root, name))]
     classes = sorted(path.name.lower() for path in parts[0].glob("[!.]*") if path.is_dir()) if parts else []
     if len(classes) != 100 or parts[0].name.lower() != "train":
-        raise FileNotFoundError(f"{root} must hold cifar-100-python, or train and test with PNG files in 100 classes")
+        raise FileNotFoundError(f"{root} must hold {_BATCHES_100}, or train and test with PNG files in 100 classes")
     return _in_hash_order([_png_part(part, classes) for part in parts])
