@@ -14,6 +14,7 @@ from wide_stoch_pac import CertifiedClassifier, certify, fit, load, verify
 from wide_stoch_pac.bounds.family import FAMILY_CHARGE
 from wide_stoch_pac.certification import by_compression
 from wide_stoch_pac.certification.splitting import split_examples
+from wide_stoch_pac.compression import certificate
 from wide_stoch_pac.compression import pick_to_learn as chapter
 from wide_stoch_pac.data.datasets import load_dataset, toy_clusters
 from wide_stoch_pac.fitting import compression
@@ -50,6 +51,16 @@ def test_the_order_of_the_rows_changes_nothing(x, tmp_path):
     assert first.certificate == second.certificate
     assert all(map(torch.equal, first.drawn.buffers(), second.drawn.buffers()))
     assert failed(second, tmp_path, shuffled, Y[order]) == []
+
+
+def test_the_limit_on_rows_is_met_before_any_picking_and_no_estimate_passes_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(certificate, "_MOST_ROWS", 250)
+    compress(groups=np.arange(300) // 3).report(tmp_path / "report.html")  # what counts is the 100 groups
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "(2 times as many)" in page and "(4 times as many)" not in page
+    monkeypatch.setattr(compression, "_pick", lambda *_: pytest.fail("rows were picked"))
+    with pytest.raises(ValueError, match="at most 250 examples, not 300"):
+        compress()
 
 
 def test_only_one_row_of_each_group_can_be_picked(tmp_path):

@@ -20,10 +20,19 @@ from wide_stoch_pac.bounds.statements import (
 )
 from .pick_to_learn import compression_bound
 
-# %% ../../nbs/4_library/compression/certificate.ipynb #eb9b3c6b
+# %% ../../nbs/4_library/compression/certificate.ipynb #be3d90a3
 _MOST_ROWS = 20_000_000  # the bound sums over the rows, so a damaged record must not claim any number of them
 
 
+class TooManyRowsError(ValueError):
+    """There are more examples than compression takes."""
+
+
+def check_rows(m: int) -> None:
+    if m > _MOST_ROWS:
+        raise TooManyRowsError(f"compression takes at most {_MOST_ROWS:,} examples, not {m:,}")
+
+# %% ../../nbs/4_library/compression/certificate.ipynb #bde33587
 @dataclass(frozen=True, kw_only=True)
 class CompressionCertificate(BaseCertificate):
     """With probability at least 1 − δ − δ′, the network of the `picked` rows has an error of at most `bound`."""
@@ -46,8 +55,7 @@ class CompressionCertificate(BaseCertificate):
     def __post_init__(self) -> None:
         check_confidence(self.delta, self.delta_prime)
         check_count("m", self.m)
-        if self.m > _MOST_ROWS:
-            raise ValueError(f"compression takes at most {_MOST_ROWS:,} examples, not {self.m:,}")
+        check_rows(self.m)
         vars(self).update(delta=float(self.delta), delta_prime=float(self.delta_prime))
         self._prove_all()
 
@@ -70,7 +78,7 @@ class CompressionCertificate(BaseCertificate):
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         return cls(**figures_from_json(cls, record), classes=tuple(record["classes"]))
 
-# %% ../../nbs/4_library/compression/certificate.ipynb #204b8d57
+# %% ../../nbs/4_library/compression/certificate.ipynb #0b49eac4
 def compression_steps(certificate: CompressionCertificate) -> dict[GapPart, float]:
     """The share of the rows that was picked, and the figure after each charge."""
     alone = replace(certificate, prior_candidates=1)
@@ -79,6 +87,5 @@ def compression_steps(certificate: CompressionCertificate) -> dict[GapPart, floa
 
 
 def compression_with_more_rows(certificate: CompressionCertificate, factor: int) -> CompressionCertificate:
-    """An estimate of the certificate that `factor` times the rows would give."""
-    factor = min(factor, _MOST_ROWS // certificate.m)
+    """An estimate of the certificate that `factor` times the rows would give, if the method takes so many."""
     return replace(certificate, picked=factor * certificate.picked, m=factor * certificate.m)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/compression.ipynb #b2fb0c3a
+# %% ../../nbs/4_library/fitting/compression.ipynb #d5a9e4f0
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from ..base.precision import full_precision
 from ..base.runtime import pick_device
-from ..base.stages import tracked
+from ..base.stages import follower, tracked
 from ..certification.arguments import ARGUMENTS, Argument
 from ..certification.by_compression import check_picking_ended, content_order
 from ..certification.splitting import certified_rows
+from ..compression.certificate import check_rows
 from ..compression.network import KernelNetwork, PickedRows
 from ..compression.pick_to_learn import MARGIN, pick_to_learn
 from ..compression.ridge import KernelRidge, most_picks
@@ -70,7 +71,7 @@ def _refuse_other_options(settings: Settings) -> None:
     if not all(_LEAST_RIDGE <= (point.ridge or 1) <= _MOST_RIDGE for point in settings.candidates()):
         raise ValueError(f"ridge must lie between {_LEAST_RIDGE} and {_MOST_RIDGE}, or rounding could decide the picks")
 
-# %% ../../nbs/4_library/fitting/compression.ipynb #57d428b7
+# %% ../../nbs/4_library/fitting/compression.ipynb #1425f283
 @dataclass(frozen=True, eq=False)
 class _SortedRows:
     preprocessor: Preprocessor
@@ -88,24 +89,27 @@ class _FixedFeatures:
 
     def build(self, data: Data, run_trainer: RunTrainer) -> _SortedRows:
         numbers, data = certified_rows(len(data.labels), data.picked, None), data.certified()
+        check_rows(len(numbers))
         order = content_order(data.canonical(not is_built_in(self.features)), data.labels)[0]
         steps = data.kind.fixed_steps(data.examples, self.features, self.device, self.seed)
         data = data.take(order)
         x, labels = steps(data.examples, self.device), data.labels.to(self.device)
         return _SortedRows(steps, x, labels, data.outputs, numbers[order])
 
-# %% ../../nbs/4_library/fitting/compression.ipynb #98de4bd2
+# %% ../../nbs/4_library/fitting/compression.ipynb #5703d06b
 def _pick(learner: KernelRidge, x: Tensor) -> list[list[int]]:
     limit = int(min(len(x), most_picks(len(x), x.shape[1], 0.8 * min(device_memory(x.device), 1e18))))
 
     def within_memory(picked: Sequence[int]) -> Tensor:
         leads = learner(picked) if len(picked) <= limit else None
-        if leads is None or (2 * len(picked) > limit and len(picked) + (leads <= MARGIN).sum() // 2 > limit):
+        undecided = 0 if leads is None else int((leads <= MARGIN).sum())  # a picked row's lead is infinite
+        if leads is None or (2 * len(picked) > limit and len(picked) + undecided // 2 > limit):
             raise ValueError(
                 f"compression stopped after picking {len(picked):,} of the {len(x):,} rows: it would need more than "
                 f"the {limit:,} that fit in memory. Use fewer rows, features that suit them better (such as a "
                 f"backbone), or {option('method', 'pac-bayes')}"
             )
+        follower().record("picking", len(picked), None, undecided=undecided)
         return leads
 
     return list(tracked(pick_to_learn(within_memory), "picking rows"))

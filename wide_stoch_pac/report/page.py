@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MARK', 'render_report', 'report_destination', 'write_report']
 
-# %% ../../nbs/4_library/report/page.ipynb #51f4af8b
+# %% ../../nbs/4_library/report/page.ipynb #2534ad14
 import os
 import re
 import shlex
@@ -31,7 +31,7 @@ from .summary import limits, missed_targets, rule_words, summary_lines, terms
 from wide_stoch_pac.report.view import (
     Described,
     for_a_number,
-    forecast_of,
+    forecasts_of,
     guessing_error,
     rules_of,
     size_of,
@@ -154,7 +154,7 @@ def _network_values(record: Described) -> dict[str, object]:
     named = (record.facts.settings["features"], record.architecture.activation, record.facts.settings.get("model"))
     return {"network": record.architecture, "custom": own or "custom" in named, "columns": record.columns or ()}
 
-# %% ../../nbs/4_library/report/page.ipynb #391243f4
+# %% ../../nbs/4_library/report/page.ipynb #146d91c7
 def render_report(
     record: Described,
     history: Sequence[Epoch] = (),
@@ -188,7 +188,7 @@ def render_report(
         assumptions=list(assumptions(record)),
         unchecked=list(unchecked_assumptions(record)),
         steps=list(gap_in_steps(record)),
-        forecasts=[(factor, forecast_of(record, factor)) for factor in (2, 4, 10) if forecast],
+        forecasts=list(forecasts_of(record)) if forecast else [],
         figures=list(summary_lines(record)),
         terms=terms(record),
     )

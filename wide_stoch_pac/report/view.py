@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/report/view.ipynb #6669b866
+# %% ../../nbs/4_library/report/view.ipynb #4c3f1085
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 
 from ..bounds.binomial import binomial_limit
 from ..bounds.charges import spell_count
@@ -14,6 +16,7 @@ from ..bounds.gap import GapPart
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
 from ..certification.measurement import Wording
+from ..compression.certificate import TooManyRowsError
 from wide_stoch_pac.guarantees.certificate import (
     WithGuarantees,
     guarantees_with_more_rows,
@@ -55,7 +58,7 @@ def guessing_error(record: Described) -> float:
         return record.facts.data.majority_error
     return 1 - max(tally.predictions) / sum(tally.predictions)
 
-# %% ../../nbs/4_library/report/view.ipynb #362dd6f1
+# %% ../../nbs/4_library/report/view.ipynb #2fad8365
 def _test_set_wording(record: HeldOutRecord) -> Wording:
     found = record.certificate
     charges = f"δ = {found.delta + found.delta_prime:g}, K = {spell_count(found.prior_candidates)}"
@@ -83,11 +86,17 @@ def wording_of(record: Described, prior: str = "") -> Wording:
     return argument_of(record.certificate).wording(record.certificate, prior)
 
 
-def forecast_of(record: Described, factor: int) -> BaseCertificate:
-    """An estimate of the certificate that `factor` times the rows would give."""
+def _forecast(record: Described, factor: int) -> BaseCertificate:
     if isinstance(record, HeldOutRecord):
         return guarantees_with_more_rows(record.certificate, factor)
     return argument_of(record.certificate).with_more_rows(record.certificate, factor)
+
+
+def forecasts_of(record: Described) -> Iterator[tuple[int, BaseCertificate]]:
+    """Estimates of the certificates that a few times the rows would give, as far as the method takes so many."""
+    with suppress(TooManyRowsError):
+        for factor in (2, 4, 10):
+            yield factor, _forecast(record, factor)
 
 
 def steps_of(record: Described) -> dict[GapPart, float]:
