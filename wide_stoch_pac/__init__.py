@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .fitting.estimator import CertifiedClassifier
     from .fitting.pipeline import fit
     from .fitting.regressor import CertifiedRegressor
+    from .fitting.sweep import sweep
     from .guarantees.planning import rows_needed
     from .network.activations import gaussian_moments
     from .network.modules.conversion import stochastic
@@ -46,6 +47,7 @@ _HOMES = {
     "load": "runs.loading",
     "rows_needed": "guarantees.planning",
     "stochastic": "network.modules.conversion",
+    "sweep": "fitting.sweep",
     "verify": "runs.verification",
 }
 
@@ -66,6 +68,7 @@ __all__ = [
     "load",
     "rows_needed",
     "stochastic",
+    "sweep",
     "verify",
 ]
 

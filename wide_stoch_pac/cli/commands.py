@@ -163,7 +163,14 @@ def report(args: Namespace, options: dict[str, Any]) -> int:
     print(f"The report is in {args.file}.")
     return 0
 
-# %% ../../nbs/4_library/cli/commands.ipynb #9c56974d
+# %% ../../nbs/4_library/cli/commands.ipynb #12561501
+def sweep(args: Namespace, options: dict[str, Any]) -> int:
+    """Run a grid."""
+    from wide_stoch_pac.cli import sweep_command  # the other commands need not wait for joblib and pandas
+
+    return sweep_command.sweep(args, options)
+
+
 def rows_needed(args: Namespace, options: dict[str, Any]) -> int:
     """Print the number of certified rows."""
     options = options | {name: getattr(args, name) for name in ("among", "chance", "statements")}
@@ -173,7 +180,7 @@ def rows_needed(args: Namespace, options: dict[str, Any]) -> int:
         say("A sample of that size reaches the bound about half the time; --chance 0.9 asks for more.")
     return 0
 
-# %% ../../nbs/4_library/cli/commands.ipynb #b5a658a5
+# %% ../../nbs/4_library/cli/commands.ipynb #3cbd264f
 def reproduce(args: Namespace, options: dict[str, Any]) -> int:
     """Compute a table or a figure, and write it under --out."""
     check_writable(folder := Path(args.out).expanduser())
@@ -182,7 +189,8 @@ def reproduce(args: Namespace, options: dict[str, Any]) -> int:
         from wide_stoch_pac.experiments.toy import figure2
 
         accepted = ("width", "draws", "seed") if args.target == "figure2" else ()
-        if unused := [name for name in ("examples", "row", *options) if name not in accepted and getattr(args, name)]:
+        given = [name for name in ("examples", "row", "jobs", *options) if getattr(args, name)]
+        if unused := [name for name in given if name not in accepted]:
             raise ValueError(f"--{unused[0]} does not apply to {args.target}")
         figure = figure1() if args.target == "figure1" else figure2(**options)
         folder.mkdir(parents=True, exist_ok=True)
@@ -194,7 +202,7 @@ def reproduce(args: Namespace, options: dict[str, Any]) -> int:
 
     progress = ProgressPrinter()
     options |= {"examples": args.examples, "only": args.row, "announce": say, "callback": progress.epoch}
-    print(tables.reproduce(args.target, folder, data_dir=args.data_dir, **options))
+    print(tables.reproduce(args.target, folder, data_dir=args.data_dir, n_jobs=args.jobs, **options))
     say(f"The table is in {folder} as Markdown, CSV and LaTeX.")
     return 0
 

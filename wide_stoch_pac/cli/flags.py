@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parsers', 'main']
 
-# %% ../../nbs/4_library/cli/flags.ipynb #529e1128
+# %% ../../nbs/4_library/cli/flags.ipynb #013737ee
 import argparse
 import os
 import signal
@@ -20,11 +20,11 @@ from typing import Any, NoReturn
 from wide_stoch_pac import __version__
 from wide_stoch_pac.base.memory import is_out_of_memory
 from wide_stoch_pac.cli.guarantee_flags import add_guarantees
-from wide_stoch_pac.cli.option_flags import OPTIONS, add_label, add_option, add_reading, as_flag, whole
+from wide_stoch_pac.cli.option_flags import OPTIONS, add_label, add_option, add_reading, as_flag, read_as, whole
 from wide_stoch_pac.fitting.settings import Settings
 from wide_stoch_pac.tables.messages import option_style
 
-# %% ../../nbs/4_library/cli/flags.ipynb #fc6df603
+# %% ../../nbs/4_library/cli/flags.ipynb #83471417
 _TABLES = "a table (CSV, TSV, Excel, Parquet, Feather, JSON lines or ARFF, compressed or not)"
 _PROMISED = {
     "groups": "the column that says which rows belong together, such as a patient's visits; it is no feature, and the "
@@ -60,27 +60,52 @@ def _add_printing(parser: argparse.ArgumentParser) -> None:
     add("--technical", action="store_true", help="add the terms of the bound to the summary")
     add("--json", action="store_true", help="print certificate.json and nothing else")
 
-
-def _train(parser: argparse.ArgumentParser) -> None:
+# %% ../../nbs/4_library/cli/flags.ipynb #1447fac3
+def _add_usual(parser: argparse.ArgumentParser, **meanings: str) -> Any:
     folders = "a folder of IDX files, or a folder with a sub-folder of pictures for each class"
     sources = f"binary-mnist, mnist, fashion-mnist, cifar-10, cifar-100, toy, {_TABLES}, an .npz file, {folders}"
-    parser.usage = "%(prog)s DATA [--label COLUMN] [--groups COLUMN] [--recall LABEL=X] [--out RUN] [more options]"
     parser.add_argument("data", metavar="DATA", help=sources)
     usual = parser.add_argument_group("the options that most people need")
     add_label(usual)
-    for name, meaning in _USUAL.items():
+    for name, meaning in (_USUAL | meanings).items():
         add_option(usual, name, meaning)
+    return usual
+
+
+def _add_others(parser: argparse.ArgumentParser) -> None:
+    add_reading(parser)
+    others = parser.add_argument_group("the other options of fit, which the reference explains")
+    for name in OPTIONS:
+        if name not in _USUAL | _PROMISED:
+            add_option(others, name)
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA [--label COLUMN] [--groups COLUMN] [--recall LABEL=X] [--out RUN] [more options]"
+    usual = _add_usual(parser)
     usual.add_argument("--out", metavar="RUN", help="save the trained network and its certificate in this folder")
     usual.add_argument("--report", metavar="FILE", help="also write an HTML page that explains the guarantee")
     usual.add_argument("--export", metavar="FILE", help="also write the network as ONNX; needs a fixed predictor")
     usual.add_argument("--resume", action="store_true", help="carry on after this command was interrupted")
     _add_promises(parser, _PROMISED)
     _add_printing(parser)
-    add_reading(parser)
-    others = parser.add_argument_group("the other options of fit, which the reference explains")
-    for name in OPTIONS:
-        if name not in _USUAL | _PROMISED:
-            add_option(others, name)
+    _add_others(parser)
+
+
+def _sweep(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA --grid OPTION=A,B [--grid …] [--jobs N] [--out DIR] [the options of train]"
+    add = parser.add_argument_group("the sweep").add_argument
+    axis = "the values to try for an option, such as width=100,1000 or seed=0,1,2; may be repeated"
+    add("--grid", type=partial(read_as, "grid"), metavar="OPTION=A,B[,…]", action="append", required=True, help=axis)
+    add("--out", metavar="DIR", default="sweep", help="where each run is saved as it ends [default: sweep]")
+    add("--jobs", type=int, metavar="N", help="how many runs to make at once, or -1 for every core [default: 1]")
+    add("--threads", type=whole, default=1, metavar="N", help="threads for each run [default: 1]")
+    add("--scheduler", metavar="ADDRESS", help="make the runs on the workers of this Dask scheduler")
+    add("--plot", metavar="FILE", help="also draw the bound against the first --grid, in a .png, .pdf or .svg file")
+    add("--csv", action="store_true", help="print the whole table as CSV, and nothing else")
+    _add_usual(parser, prior_candidates="K for any choice made before this sweep, which counts its own runs")
+    _add_promises(parser, _PROMISED)
+    _add_others(parser)
 
 # %% ../../nbs/4_library/cli/flags.ipynb #6005ddfb
 def _certify(parser: argparse.ArgumentParser) -> None:
@@ -156,7 +181,7 @@ def _rows_needed(parser: argparse.ArgumentParser) -> None:
     add("--statements", type=int, default=1, metavar="N", help="how many share the confidence [default: 1]")
     add_option(parser, "confidence")
 
-# %% ../../nbs/4_library/cli/flags.ipynb #66436a02
+# %% ../../nbs/4_library/cli/flags.ipynb #ed1d01d6
 def _reproduce(parser: argparse.ArgumentParser) -> None:
     add, ours = parser.add_argument, ["scales", "widths", "records", "ablation", "tightest", "models", "abstention"]
     targets = ["table1", "table2", "figure1", "figure2", *ours, "compression", "sealed", "pretrained"]
@@ -165,6 +190,7 @@ def _reproduce(parser: argparse.ArgumentParser) -> None:
     add("--examples", type=whole, metavar="N", help="use only the first N examples, for a trial")
     add("--row", action="append", metavar="NAME", help="compute only this row; may be repeated")
     add("--data-dir", metavar="DIR", help="a folder that holds CIFAR-10 or CIFAR-100, or a sub-folder named for each")
+    add("--jobs", type=int, metavar="N", help="how many rows to compute at once, sharing the cores [default: 1]")
     own = "in place of each row's own"
     add_option(parser, "prior", f"normal, uniform or mirrored, {own}, which in the paper's tables is uniform")
     for name, meaning in {"width": "hidden nodes", "epochs": "passes over the data", "draws": "N of eq. 9"}.items():
@@ -184,9 +210,10 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add_option(parser, "width")
     add_option(parser, "device")
 
-# %% ../../nbs/4_library/cli/flags.ipynb #f30f7bff
+# %% ../../nbs/4_library/cli/flags.ipynb #7164b02a
 _COMMANDS = {
     "train": (_train, "train a network and print its certificate"),
+    "sweep": (_sweep, "train at every point of a grid; run it again to carry on after an interruption"),
     "certify": (_certify, "certify any model, from a file of its predictions on rows that it never saw"),
     "verify": (_verify, "check a saved run"),
     "predict": (_predict, "print the answer for each example, as CSV"),
@@ -264,7 +291,7 @@ def _interruptible() -> Iterator[None]:
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
         yield
 
-# %% ../../nbs/4_library/cli/flags.ipynb #dc507dd5
+# %% ../../nbs/4_library/cli/flags.ipynb #02082ca5
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     for stream in (sys.stdout, sys.stderr):
@@ -275,7 +302,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = _given_options(args)
         implied = "predictor" not in options and (getattr(args, "asked", None) or options.get("task") == "regression")
         later = ["networks"] if implied else []  # the plan may yet choose a fixed predictor
-        Settings(**{name: value for name, value in options.items() if name not in later})
+        if args.command != "sweep":  # which checks them at each point of its grid
+            Settings(**{name: value for name, value in options.items() if name not in later})
         from wide_stoch_pac.base.runtime import keep_freed_memory  # these need torch, and --help does not
         from wide_stoch_pac.cli import commands
 

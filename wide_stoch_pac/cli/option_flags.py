@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/option_flags.ipynb #4eacdde2
+# %% ../../nbs/4_library/cli/option_flags.ipynb #ae8f4d64
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
-from wide_stoch_pac.base.names import BUILT_IN, check_name
+from wide_stoch_pac.base.names import BUILT_IN
 from wide_stoch_pac.fitting.settings import CHOICES, Settings
 
 # %% ../../nbs/4_library/cli/option_flags.ipynb #6cff6ede
@@ -39,7 +40,7 @@ def _weights(text: str) -> str | dict[str, float]:
     pairs = [item.rsplit("=", 1) for item in text.split(",")]
     return text if text == "balanced" else {label.strip(): float(weight) for label, weight in pairs}
 
-# %% ../../nbs/4_library/cli/option_flags.ipynb #47e9ad69
+# %% ../../nbs/4_library/cli/option_flags.ipynb #d61bf4a2
 OPTIONS = {option.name: option for option in fields(Settings) if option.name != "guarantees"}
 
 
@@ -47,7 +48,9 @@ def _axis(text: str) -> tuple[str, list[Any]]:
     """OPTION=A,B,C. Within one value, a slash separates the layers."""
     name, values = text.split("=")
     name = name.replace("-", "_")
-    check_name("option", name, OPTIONS)
+    if name not in OPTIONS:
+        hint = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, OPTIONS, n=1))
+        raise argparse.ArgumentTypeError(f"unknown option {name!r}{hint}")
     read, _ = _READERS[OPTIONS[name].metadata["kind"]]
     return name, [read(value.replace("/", ",")) for value in values.split(",")]
 
@@ -72,8 +75,9 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "grid": (_axis, "OPTION=A,B[,…]"),
 }
 
-# %% ../../nbs/4_library/cli/option_flags.ipynb #46c69558
-def _parse(kind: str, text: str) -> Any:
+# %% ../../nbs/4_library/cli/option_flags.ipynb #4b0dc65c
+def read_as(kind: str, text: str) -> Any:
+    """The value of an option of this kind."""
     read, form = _READERS[kind]
     try:
         return read(text)
@@ -93,7 +97,7 @@ def add_option(parser: Any, name: str, meaning: str | None = None) -> None:
         parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
         return
     action = "append" if kind in ("grid", "columns", "patterns") else "store"
-    parser.add_argument(flag, type=partial(_parse, kind), metavar=_READERS[kind][1], action=action, help=meaning)
+    parser.add_argument(flag, type=partial(read_as, kind), metavar=_READERS[kind][1], action=action, help=meaning)
 
 # %% ../../nbs/4_library/cli/option_flags.ipynb #a3a71645
 def add_label(parser: Any) -> None:

@@ -100,19 +100,24 @@ def _test_error(args: Namespace, run: Run, given: Labelled) -> float | None:
         say(f"warning: there is no test error, because {error}")
         return None
 
-# %% ../../nbs/4_library/cli/train_command.ipynb #7f972993
+# %% ../../nbs/4_library/cli/train_command.ipynb #6baa4ad1
+def read_with_options(args: Namespace, options: dict[str, Any]) -> tuple[Labelled, dict[str, Any]]:
+    """The data, and the options with those that depend on it."""
+    with working("reading the data"):
+        given = read_to_train(args)
+    labels = given.data.y
+    if args.data in DATASETS and labels is not None and args.task != "regression":
+        options = {"classes": range(int(labels.max()) + 1)} | options
+    if args.asked:
+        options = options | {"guarantees": guarantees_of(args, labels, given.by.get)}
+    return given, options if given.groups is None else options | {"groups": given.groups}
+
+
 def _plan(args: Namespace, options: dict[str, Any]) -> tuple[Labelled, Plan]:
     device = pick_device(options.get("device", "auto"))
     with gathering_doubts():
-        with working("reading the data"):
-            given = read_to_train(args)
+        given, options = read_with_options(args, options)
         data = given.data
-        if args.data in DATASETS and data.y is not None and args.task != "regression":
-            options = {"classes": range(int(data.y.max()) + 1)} | options
-        if args.asked:
-            options = options | {"guarantees": guarantees_of(args, data.y, given.by.get)}
-        if given.groups is not None:
-            options = options | {"groups": given.groups}
         say(f"Training on {args.data}: {len(data.x):,} examples, on the {'CPU' if device.type == 'cpu' else 'GPU'}.")
         with working("checking and fingerprinting the rows"):
             plan = plan_fit(data.x, data.y, options, schema=given.schema, label=given.label)

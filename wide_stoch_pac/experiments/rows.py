@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Row', 'hardware', 'results_folder', 'context_of', 'compute_row']
 
-# %% ../../nbs/4_library/experiments/rows.ipynb #66dc7f2e
+# %% ../../nbs/4_library/experiments/rows.ipynb #e55f23a1
 import hashlib
 import json
 import platform
 import re
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
@@ -21,7 +22,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ..base.files import write_file
+from ..base.checks import warn
+from ..base.files import write_file, write_folder
 from ..base.precision import full_precision, product_dtype
 from ..base.runtime import pick_device, torch_stream
 from ..bounds.certificate import Certificate
@@ -32,6 +34,8 @@ from ..data.datasets import load_dataset
 from ..fitting.defaults import PRESETS
 from ..fitting.pipeline import fit
 from ..fitting.settings import Settings
+from ..fitting.sweep_backends import find_workers
+from ..fitting.sweep_workers import Job, files_under, run_each
 from ..network.stochastic import StochasticNet
 from ..runs.run import Run
 from ..runs.verification import verify
@@ -49,7 +53,7 @@ _ALWAYS_IN_KEY = frozenset(
     device""".split()  # noqa: SIM905
 )
 
-# %% ../../nbs/4_library/experiments/rows.ipynb #aaba8dae
+# %% ../../nbs/4_library/experiments/rows.ipynb #d6ebc187
 @dataclass(frozen=True)
 class Row:
     """A row to compute: `fit(**options)` on a built-in data set, or on its first `examples` examples.
@@ -88,7 +92,7 @@ class Row:
         return [part[: self.examples] for part in parts if part is not None]
 
     def measure(self, data: Data, file: Path, callback: Callable[[Epoch], object] | None) -> dict[str, Any]:
-        """The row's record, which is to be kept in `file`."""
+        """The row's record. A run that is saved goes beside `file`, under the same name."""
         return _measure(self, data, file, callback)
 
     def file(self, folder: Path) -> Path:
@@ -163,7 +167,69 @@ def _measure(row: Row, data: Data, file: Path, callback: Callable[[Epoch], objec
         record |= {"gaussian_loss": loss, "gaussian_bound": kl_inverse(loss, found.penalty)}
     return record | context_of(run)
 
-# %% ../../nbs/4_library/experiments/rows.ipynb #80e79104
+# %% ../../nbs/4_library/experiments/rows.ipynb #ba34bc85
+_Callback = Callable[[Epoch], object] | None
+
+
+def _stored(row: Row, file: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        if (saved := json.loads(file.read_bytes()))["key"] == row.key():
+            return dict(saved)
+    return None
+
+
+def _measured(
+    shared: tuple[Mapping[str, Data], Callable[[str], object] | None, _Callback], row: Row
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    data, announce, callback = shared
+    if announce is not None:
+        announce(f"{row.name}: training")
+    with tempfile.TemporaryDirectory() as scratch:
+        record = row.measure(data[row.data], Path(scratch, "row.json"), callback)
+        return record, files_under(Path(scratch, "row"))
+
+
+def _keep(row: Row, file: Path, record: dict[str, Any], run: Mapping[str, bytes]) -> dict[str, Any]:
+    if run:
+        write_folder(file.with_suffix(""), run, overwrite=True)
+    record = record | {"key": row.key()}
+    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in record.items())
+    write_file(file, f"{{\n{lines}\n}}\n".encode())
+    return record
+
+# %% ../../nbs/4_library/experiments/rows.ipynb #15c17c88
+def compute_rows(
+    rows: Sequence[Row],
+    folder: Path,
+    announce: Callable[[str], object],
+    callback: _Callback,
+    load: Callable[[str], Data],
+    n_jobs: int | None = None,
+) -> list[dict[str, Any]]:
+    """`compute_row` for each of the rows, on joblib's workers. `callback` hears only what the caller itself trains."""
+    records = {place: found for place, row in enumerate(rows) if (found := _stored(row, row.file(folder)))}
+    for place in records:
+        announce(f"{rows[place].name}: stored in {rows[place].file(folder)}, and not computed again")
+    missing, errors = [place for place in range(len(rows)) if place not in records], []
+    data = {name: load(name) for name in dict.fromkeys(rows[place].data for place in missing)}
+    workers = find_workers(n_jobs)
+    listeners = (announce, callback) if workers.is_caller else (None, None)
+    threads = None if workers.is_caller else workers.threads_for_each(len(missing))
+    for outcome in run_each(workers, Job(_measured, (data, *listeners), rows, threads), missing):
+        row = rows[outcome.index]
+        if outcome.failure is None:
+            records[outcome.index] = _keep(row, row.file(folder), *outcome.value)
+        else:
+            errors.append(outcome.error or RuntimeError(f"the row {row.name!r} failed with {outcome.failure}"))
+        if not workers.is_caller or (outcome.failure and len(missing) > 1):
+            announce(f"{row.name}: {'done' if outcome.failure is None else 'failed with ' + outcome.failure}")
+        for message in outcome.warnings:
+            warn(message)
+    if errors:
+        raise errors[0]
+    return [records[place] for place in range(len(rows))]
+
+# %% ../../nbs/4_library/experiments/rows.ipynb #760d405e
 def compute_row(
     row: Row,
     folder: Path,
@@ -172,13 +238,4 @@ def compute_row(
     load: Callable[[str], Data] = load_dataset,
 ) -> dict[str, Any]:
     """The row's record: the one saved in `folder` if it has the same key, and otherwise a new one."""
-    file = row.file(folder)
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        if (saved := json.loads(file.read_bytes()))["key"] == row.key():
-            announce(f"{row.name}: stored in {file}, and not computed again")
-            return dict(saved)
-    announce(f"{row.name}: training")
-    record = row.measure(load(row.data), file, callback) | {"key": row.key()}
-    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in record.items())
-    write_file(file, f"{{\n{lines}\n}}\n".encode())
-    return record
+    return compute_rows([row], folder, announce, callback, load, n_jobs=1)[0]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['results_table', 'reproduce', 'stored']
 
-# %% ../../nbs/4_library/experiments/tables.ipynb #f9f8b724
+# %% ../../nbs/4_library/experiments/tables.ipynb #05645b3d
 import csv
 import io
 import json
@@ -13,7 +13,6 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import accumulate
 from operator import or_
 from pathlib import Path
@@ -35,7 +34,7 @@ from wide_stoch_pac.experiments.fixed_rows import (
 )
 from .paper_rows import PAPER_OPTIONS, PAPER_TABLES, paper_rows, scale_rows, width_rows
 from .plots import table
-from .rows import Row, compute_row
+from .rows import Row, compute_rows
 from ..training.trainer import Epoch
 
 # %% ../../nbs/4_library/experiments/tables.ipynb #165c1434
@@ -73,16 +72,17 @@ def _ablation() -> list[Row]:
         Row(name, "mnist", options) for name, options in zip(changes, accumulate(changes.values(), or_), strict=True)
     ]
 
-# %% ../../nbs/4_library/experiments/tables.ipynb #c10becdc
+# %% ../../nbs/4_library/experiments/tables.ipynb #642db76e
 def _fixed_cells(record: dict[str, Any]) -> dict[str, str]:
-    """A row that was certified by compression has no posterior, and its picked rows are its mistakes."""
+    """A row that was certified by compression has no posterior, and counts picked rows in place of mistakes."""
     found = record["certificate"]
     return {
         "Row": record["name"],
         "One network": round_up(found["bound"]),
         "Randomised": round_up(record["randomised"]["bound"]) if "randomised" in record else "",
         "Test error": f"{record['test_error']:.4f}",
-        "Mistakes": f"{found.get('picked', found.get('errors')):,} of {found['m']:,}",
+        "Mistakes": f"{found['errors']:,} of {found['m']:,}" if "errors" in found else "",
+        "Picked rows": f"{found['picked']:,} of {found['m']:,}" if "picked" in found else "",
         "Log ratio": f"{found['log_ratio']:.0f}" if "log_ratio" in found else "",
         "Bits of K": f"{math.log2(found['prior_candidates']):.0f}",
     }
@@ -127,11 +127,18 @@ def _cells(record: dict[str, Any]) -> dict[str, str]:
         cells |= dict(zip(names, (bound, f"{error} ± {spread}", *rest), strict=True))
     return cells
 
-# %% ../../nbs/4_library/experiments/tables.ipynb #00052807
+# %% ../../nbs/4_library/experiments/tables.ipynb #4d57fc80
+def _lines(records: Iterable[dict[str, Any]]) -> list[dict[str, str]]:
+    """The cells of each record, without a count that none of them has."""
+    lines = [*map(_cells, records)]
+    unused = [name for name in ("Mistakes", "Picked rows") if not any(line.get(name) for line in lines)]
+    return [{name: cell for name, cell in line.items() if name not in unused} for line in lines]
+
+
 def results_table(records: Iterable[dict[str, Any]]) -> str:
     """The records as a Markdown table. The paper's figures, where it has some, go on the line below ours."""
     lines = []
-    for cells in map(_cells, records):
+    for cells in _lines(records):
         lines.append({name: cell for name, cell in cells.items() if not name.startswith("Paper")})
         if paper := [cell for name, cell in cells.items() if name.startswith("Paper")]:
             lines.append(dict(zip(lines[-1], ("*paper*", "", *paper), strict=True)))
@@ -184,7 +191,7 @@ def _rows(target: str, only: Collection[str] | None, examples: int | None, optio
     chosen = [row for row in rows if not only or row.name in only]
     return [replace(row, options=row.options | options, examples=examples) for row in chosen]
 
-# %% ../../nbs/4_library/experiments/tables.ipynb #e1fcfbba
+# %% ../../nbs/4_library/experiments/tables.ipynb #f7245862
 def reproduce(
     target: str,
     folder: str | os.PathLike[str] = "reproduced",
@@ -194,25 +201,23 @@ def reproduce(
     announce: Callable[[str], object] = lambda text: None,
     callback: Callable[[Epoch], object] | None = None,
     data_dir: str | os.PathLike[str] | None = None,
+    n_jobs: int | None = None,
     **options: Any,
 ) -> str:
     """Compute the rows that `folder` lacks, write the table there in three formats, and return it as Markdown.
 
     `only` names the rows to include, and `options` go to `fit`. `data_dir` holds CIFAR-10 or CIFAR-100, or else the
-    sub-folders cifar-10 and cifar-100.
+    sub-folders cifar-10 and cifar-100. `n_jobs` rows are computed at once, by joblib's active backend.
     """
     rows, folder = _rows(target, only, examples, options), Path(folder)
 
-    @cache
     def load(name: str) -> Data:
         if data_dir is None or not name.startswith("cifar"):
             return load_dataset(name)
         return load_dataset(name, data_dir=own if (own := Path(data_dir, name).expanduser()).is_dir() else data_dir)
 
-    for data in {row.data for row in rows if not row.file(folder / target).exists()}:
-        load(data)  # a data set that cannot be had should stop us now, not after the other rows
-    records = [compute_row(row, folder / target, announce, callback, load) for row in rows]
-    markdown, lines = results_table(records), [*map(_cells, records)]
+    records = compute_rows(rows, folder / target, announce, callback, load, n_jobs)
+    markdown, lines = results_table(records), _lines(records)
     for suffix, text in (("md", markdown + "\n"), ("csv", _csv(lines)), ("tex", _latex(lines))):
         write_file(folder / f"{target}.{suffix}", text.encode())
     return markdown
