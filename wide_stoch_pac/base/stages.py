@@ -93,15 +93,25 @@ def followed_by(chosen: Follower) -> Iterator[None]:
     finally:
         _FOLLOWER.reset(token)
 
-# %% ../../nbs/4_library/base/stages.ipynb #e5d20cd7
+# %% ../../nbs/4_library/base/stages.ipynb #06371643
 def map_rows(
-    compute: "Callable[[slice], Tensor]", rows: int, size: int, doing: str, inputs: Inputs | None = None
+    compute: "Callable[[slice], Tensor]",
+    rows: int,
+    size: int,
+    doing: str,
+    inputs: Inputs | None = None,
+    source: object = None,
 ) -> "Tensor":
-    """`compute` of each slice of `size` rows, as one tensor. Leave out `inputs` if it is random: nothing is kept."""
+    """`compute` of each slice of `size` rows, as one tensor. Leave out `inputs` if it is random: nothing is kept.
+
+    A large result lies in a file, if it would take much of the memory or is made from a `source` that is mapped.
+    """
+    from wide_stoch_pac.base.streaming import new_rows  # which needs torch
+
     keeper = NOBODY if inputs is None or rows <= size else follower()
     with followed_by(NOBODY):  # a stage within this one is kept as part of it
         first = compute(slice(0, size))
-        result = first.new_empty(rows, *first.shape[1:])
+        result = new_rows(first.new_empty(0, *first.shape[1:]), rows, source)
         result[:size] = first
         for start in keeper.batches(result, size, doing, inputs or tuple):
             if (part := compute(slice(start, start + size))).shape[1:] != first.shape[1:]:

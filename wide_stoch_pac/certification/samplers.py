@@ -30,10 +30,11 @@ def mistakes(scores: Tensor, labels: Tensor) -> Tensor:
     rival = scores.scatter(-1, label, -math.inf).amax(-1)
     return ~((scores.gather(-1, label)[..., 0] > rival) & scores.isfinite().all(-1))
 
-# %% ../../nbs/1_paper/11a_samplers.ipynb #5892b606
+# %% ../../nbs/1_paper/11a_samplers.ipynb #1fbbf653
 def whole_weight_scores(net: Model, x: Tensor, draws: int, generator: torch.Generator) -> Iterator[Tensor]:
     """Yields the scores of every example, for each draw of all the weights."""
-    blocks, forfeit = x.split(block_rows(net)), ~x.isfinite().all(1, keepdim=True)
+    blocks = x.split(block_rows(net))
+    forfeit = torch.cat([~rows.isfinite().all(1, keepdim=True) for rows in blocks])
     for _ in range(draws):
         network = net.draw(generator)
         yield torch.cat([network(rows) for rows in blocks]).masked_fill(forfeit, math.nan)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['seeded_split', 'hash_for_split', 'split_examples']
 
-# %% ../../nbs/2_beyond/08_splitting.ipynb #47f9c9a0
+# %% ../../nbs/2_beyond/08_splitting.ipynb #c9d44371
 import hashlib
 import json
 from collections import deque
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..base.runtime import frozen_stream
+from ..base.streaming import row_blocks, streamed
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..data.form import Form, channels_first
 from ..data.hashing import row_hashes
@@ -70,17 +71,17 @@ def _cell_bytes(column: "Series") -> bytes:
     used, places = _first_seen(codes[cells.codes])
     return _number_bytes(cells.numbers) + places + json.dumps(words[used].tolist()).encode()
 
-# %% ../../nbs/2_beyond/08_splitting.ipynb #de143102
+# %% ../../nbs/2_beyond/08_splitting.ipynb #f5bf48dc
 def _pieces(x: Any) -> Iterator[bytes]:
-    """The bytes of each column of a table, a tensor or a sparse matrix, or of all the pictures' hashes."""
+    """The bytes of each column of a table or a sparse matrix, or of all the pictures' hashes."""
     if is_frame(x):
         yield from (_cell_bytes(column) for _, column in x.items())
     elif x.ndim == 2:
         for left in range(0, x.shape[1], 64):
-            block = x[:, left : left + 64]
-            yield from map(_number_bytes, (block.cpu().numpy() if isinstance(x, Tensor) else block.toarray()).T.copy())
+            yield from map(_number_bytes, x[:, left : left + 64].toarray().T.copy())
     elif isinstance(x, Tensor):
-        yield b"".join(row_hashes(_white_at_one(block)).tobytes() for block in channels_first(x).split(1024))
+        blocks = streamed(channels_first(x)).split(1024)
+        yield b"".join(row_hashes(_white_at_one(block)).tobytes() for block in blocks)
     else:
         yield row_hashes(x).tobytes()
 
@@ -89,10 +90,24 @@ def _white_at_one(pictures: Tensor) -> Tensor:
     values = pictures.flatten(1).float()
     return values / torch.where(values.amax(1, keepdim=True) > 1, 255, 1)
 
-# %% ../../nbs/2_beyond/08_splitting.ipynb #a053b556
+# %% ../../nbs/2_beyond/08_splitting.ipynb #865b83f0
+def _column_digests(x: Tensor) -> list[bytes]:
+    """The digest of each column's bytes, from one pass over the rows."""
+    digests = [hashlib.sha256() for _ in range(x.shape[1])]
+    for block in row_blocks(x.cpu()):
+        for left in range(0, len(digests), 64):
+            columns = block[:, left : left + 64].T.contiguous().numpy()
+            for digest, column in zip(digests[left : left + 64], columns, strict=True):
+                digest.update(_number_bytes(column))
+    return [digest.digest() for digest in digests]
+
+
 def hash_for_split(x: Examples, labels: Tensor) -> str:
     """A digest of examples in canonical form and of their labels, which is the same in any container."""
-    pieces = sorted(hashlib.sha256(piece).digest() for piece in _pieces(x))
+    if isinstance(x, Tensor) and x.ndim == 2:
+        pieces = sorted(_column_digests(x))
+    else:
+        pieces = sorted(hashlib.sha256(piece).digest() for piece in _pieces(x))
     return hashlib.sha256(b"".join(pieces) + _first_seen(labels.cpu().numpy())[1]).hexdigest()
 
 # %% ../../nbs/2_beyond/08_splitting.ipynb #9c6ab852

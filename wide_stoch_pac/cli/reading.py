@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/reading.ipynb #2f62e521
+# %% ../../nbs/4_library/cli/reading.ipynb #bda3fac9
 import os
 import re
 from argparse import Namespace
@@ -18,7 +18,7 @@ from wide_stoch_pac.base.memory import total_memory, usable_memory
 from wide_stoch_pac.cli.guarantee_flags import by_columns
 from wide_stoch_pac.cli.output import say
 from wide_stoch_pac.cli.row_columns import RowColumns
-from wide_stoch_pac.data.array_files import Data, read_idx, read_npz
+from wide_stoch_pac.data.array_files import Data, holds_arrays, read_idx, read_npz
 from wide_stoch_pac.data.datasets import DATASETS, load_dataset
 from wide_stoch_pac.data.paths import is_picture_path, read_folder
 from wide_stoch_pac.data.text_folders import is_text_folder, text_files_under
@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.sheets import Dialect
     from wide_stoch_pac.tables.table_files import LaterTable
 
-# %% ../../nbs/4_library/cli/reading.ipynb #e13c546f
+# %% ../../nbs/4_library/cli/reading.ipynb #3b5ea26c
 _DIALECT = ("sep", "decimal", "encoding", "header", "sheet")
 _FOR_TABLES = ("label", "text", "skip_line", *_DIALECT)
 
@@ -58,7 +58,7 @@ def _existing(source: str) -> Path:
 
 
 def _is_table(source: str) -> bool:
-    return source not in DATASETS and not (path := _existing(source)).is_dir() and path.suffix.lower() != ".npz"
+    return source not in DATASETS and not (path := _existing(source)).is_dir() and not holds_arrays(path)
 
 # %% ../../nbs/4_library/cli/reading.ipynb #d9a3a382
 if usable_memory() < total_memory():
@@ -223,7 +223,7 @@ def _read_texts(args: Namespace, run: Run) -> Unlabelled:
     files = [file for path in paths for file in (text_files_under(path) if path.is_dir() else [path])]
     return Unlabelled(read_text_files(files, args.encoding).set_axis([name], axis=1), {"file": list(map(str, files))})
 
-# %% ../../nbs/4_library/cli/reading.ipynb #0bf1a678
+# %% ../../nbs/4_library/cli/reading.ipynb #9ca5094c
 def read_to_predict(args: Namespace, run: Run) -> Unlabelled:
     """The examples of `predict` and `export`."""
     if _holds_texts(args, run):
@@ -245,11 +245,11 @@ def read_to_predict(args: Namespace, run: Run) -> Unlabelled:
         return Unlabelled(load_dataset(args.data).x_test)
     if is_text_folder(args.data):
         raise ValueError(f"{args.data} holds texts, and the run does not take text alone")
-    if (path := _existing(args.data)).is_dir():
+    if holds_arrays(path := _existing(args.data)):
+        return Unlabelled(read_npz(path, labelled=False).x)
+    if path.is_dir():
         data = read_folder(path)
         say(f"Predicting the folder's {'training' if data.x_test is None else 'test'} images.")
         return Unlabelled(data.x if data.x_test is None else data.x_test)
-    if path.suffix.lower() == ".npz":
-        return Unlabelled(read_npz(path, labelled=False).x)
     images = read_idx(path)
     return Unlabelled(images.astype("float32") / 255 if images.dtype == "uint8" else images)

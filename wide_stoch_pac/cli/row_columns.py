@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/row_columns.ipynb #e5d58aee
+# %% ../../nbs/4_library/cli/row_columns.ipynb #8c7797c4
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from wide_stoch_pac.base.files import found_in_names
 from wide_stoch_pac.certification.splitting import one_of_each
 from wide_stoch_pac.cli.output import say
-from wide_stoch_pac.data.array_files import read_npz_column
+from wide_stoch_pac.data.array_files import holds_arrays, read_npz_column
 from wide_stoch_pac.data.inputs import is_frame
 from wide_stoch_pac.data.row_codes import group_codes
 from wide_stoch_pac.guarantees.kinds import Error
@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.sheets import Dialect
     from wide_stoch_pac.tables.side_tables import FileTable
 
-# %% ../../nbs/4_library/cli/row_columns.ipynb #0b83ba24
+# %% ../../nbs/4_library/cli/row_columns.ipynb #d2c788a6
 def _files(x: Any) -> list[str] | None:
     """The name of each example's file, for pictures and for texts."""
     return list(x.names) if isinstance(x, Pictures) else list(x.index) if is_frame(x) else None
@@ -63,7 +63,7 @@ class RowColumns:
                 raise ValueError(f"{error}. If it is a column, name its table with --file-table") from None
         if (files := _files(x)) is not None:
             return self._listed.column(name, files, flag, gaps=flag != "--groups")
-        if (path := Path(self.source).expanduser()).suffix.lower() != ".npz":
+        if not holds_arrays(path := Path(self.source).expanduser()):
             raise ValueError(f"{flag} needs a table, an .npz file or a folder of pictures, which {self.source} is not")
         return pd.Series(read_npz_column(path, name, len(x)), name=name)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/adapters.ipynb #66caf961
+# %% ../../nbs/4_library/data/adapters.ipynb #5999cf20
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
+from ..base.streaming import map_blocks, tensor_of
 from .form import Form, channels_first
 from .inputs import Examples, as_examples, is_frame
 from .text_folders import text_files_under
@@ -93,7 +94,7 @@ def as_numbers(x: Examples, shape: tuple[int, ...] | None = None) -> Tensor:
         raise ValueError(f"each example must have shape {shape}, as in training, not {found}")
     return numbers
 
-# %% ../../nbs/4_library/data/adapters.ipynb #78adf01c
+# %% ../../nbs/4_library/data/adapters.ipynb #e8c389f3
 @dataclass(frozen=True)
 class ArrayAdapter(Adapter):
     """Numbers, with the axes and on the scale of the training arrays."""
@@ -113,7 +114,7 @@ class ArrayAdapter(Adapter):
         if white is None or (white == 1 and "float" not in self.form.dtype):
             raise ValueError("the run was trained on arrays that were not plain pixels; prepare these as those were")
         pixels = framed_bytes(x, framing)
-        return self.form(pixels if white == 255 else pixels / 255)
+        return self.form(pixels if white == 255 else map_blocks(lambda rows: rows / 255, pixels))
 
 # %% ../../nbs/4_library/data/adapters.ipynb #b48cde61
 def _as_texts(x: Any, labelled: bool) -> "Examples | None":
@@ -136,7 +137,7 @@ def _as_texts(x: Any, labelled: bool) -> "Examples | None":
         warn(f"Took strings such as {items[0]!r} for texts. To read the files of those names, pass pathlib.Paths.")
     return texts_frame(items)
 
-# %% ../../nbs/4_library/data/adapters.ipynb #7845901f
+# %% ../../nbs/4_library/data/adapters.ipynb #a3f0309a
 @dataclass(frozen=True)
 class TableAdapter(Adapter):
     """A frame of the training columns, read by the `schema` if there is one."""
@@ -161,7 +162,7 @@ class TableAdapter(Adapter):
         from wide_stoch_pac.text.featurisers import TextFitting
 
         encoder, rows = TableEncoder.learn(x, ramps, text or TextFitting())
-        return cls(x.shape[1:], encoder), torch.from_numpy(rows)
+        return cls(x.shape[1:], encoder), tensor_of(rows)
 
     def examples(self, x: object, y: object = None, **how: bool) -> tuple[Examples, Any]:
         if not self.encoder.takes_texts or is_frame(x):
@@ -186,7 +187,7 @@ class TableAdapter(Adapter):
         return read.iloc[:, [i for _, i in sorted(places)]]
 
     def numbers(self, x: Examples, device: str | torch.device = "cpu") -> Tensor:
-        return torch.from_numpy(self.encoder(x, device)) if is_frame(x) else super().numbers(x)
+        return tensor_of(self.encoder(x, device)) if is_frame(x) else super().numbers(x)
 
 # %% ../../nbs/4_library/data/adapters.ipynb #0f17ce29
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/dependence.ipynb #7d969dc3
-from collections.abc import Collection, Iterator
+# %% ../../nbs/4_library/data/dependence.ipynb #51a3a179
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.doubts import Assumption, Doubt
+from ..base.mapped import new_array, release, row_slices
+from ..base.streaming import row_blocks, streamed
 from wide_stoch_pac.data.copies import (
     Neighbours,
     interpolated,
@@ -35,7 +37,7 @@ if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.cells import Series
     from wide_stoch_pac.tables.schema import Schema
 
-# %% ../../nbs/4_library/data/dependence.ipynb #4bdca6b7
+# %% ../../nbs/4_library/data/dependence.ipynb #8dc1b734
 _MOST_COLUMNS, _SAMPLED_COLUMNS = 200, 48
 
 
@@ -74,15 +76,18 @@ def _token_column(x: Tokens) -> Column:
 
 
 def _array_columns(x: Tensor) -> list[Column]:
-    rows, kinds = x.flatten(1), dict.fromkeys(range(x[0].numel()), "plain")
+    x, kinds = streamed(x.cpu()), dict.fromkeys(range(x.shape[1:].numel()), "plain")
     if (width := len(kinds)) > _MOST_COLUMNS:
-        by_spread = rows[:: 1 + len(x) // 200].cpu().double().std(0).numpy().argsort(kind="stable")
+        by_spread = x[:: 1 + len(x) // 200].flatten(1).double().std(0).numpy().argsort(kind="stable")
         varied = np.random.default_rng(0).choice(by_spread[-width // 3 :], _SAMPLED_COLUMNS, replace=False)
         kinds = {0: "end", width - 1: "end"} | dict.fromkeys(varied.tolist(), "plain")
-    values = np.ascontiguousarray(rows[:, list(kinds)].cpu().double().numpy().T)
+    values = new_array((len(kinds), len(x)), np.float64, x)
+    for rows, block in zip(row_slices(x), row_blocks(x), strict=True):
+        values[:, rows] = block.flatten(1)[:, list(kinds)].double().numpy().T
+        release(values)
     return [Column(place, column, kind=kinds[place]) for place, column in zip(kinds, values, strict=True)]
 
-# %% ../../nbs/4_library/data/dependence.ipynb #7c9ad9a2
+# %% ../../nbs/4_library/data/dependence.ipynb #5ce40525
 def columns_of(x: Examples, schema: "Schema | None" = None, given: object = None) -> list[Column]:
     """The columns of x and, if it is what a schema read from a `given` table, those that were left out."""
     if isinstance(x, Tokens):
@@ -101,18 +106,25 @@ _IDENTIFIERS = ("row number", "identifier")
 _LEFT_OUT = (*_IDENTIFIERS, "dropped")
 
 
+def _in_turn(columns: Iterable[Column]) -> Iterator[Column]:
+    """The columns, of which only the present one is resident if they are in a file."""
+    for column in columns:
+        yield column
+        release(column.values)
+
+
 def _table(columns: Collection[Column], rows: Labels | slice) -> Numbers:
-    return np.array([column.values[rows] for column in columns]).T
+    return np.array([column.values[rows] for column in _in_turn(columns)]).T
 
 
-def _suspects(columns: list[Column], ordinary: Collection[str]) -> list[Column]:
-    return [column for column in columns if str(column.name) not in ordinary]
+def _suspects(columns: list[Column], ordinary: Collection[str]) -> Iterator[Column]:
+    return _in_turn(column for column in columns if str(column.name) not in ordinary)
 
 
 def _sample(rows: int, most: int) -> Labels:
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
-# %% ../../nbs/4_library/data/dependence.ipynb #7bf35c10
+# %% ../../nbs/4_library/data/dependence.ipynb #61d95ad4
 _BY_GROUPS = "pass each row's group as groups= (--groups). The guarantee is then about a random row of a new group."
 _IF_ORDINARY = (
     "If it is an ordinary feature, such as an age or a category, whose values new rows will share, the certificate "
@@ -127,7 +139,7 @@ ABOUT_ROW_NUMBERS = (
 def row_numbers(used: list[Column], labels: Labels, ordinary: Collection[str] = ()) -> Iterator[Doubt]:
     """A doubt for each column that may give the labels away by its order."""
     rows = np.zeros(len(labels), bool)  # those that differ from the last, since a run of copies is no batch
-    for each in used:
+    for each in _in_turn(used):
         rows |= each.values != np.roll(each.values, 1)
     for each in _suspects(used, ordinary):
         name = each.name if isinstance(each.name, str) else ""
@@ -258,14 +270,14 @@ def _edited_texts(used: list[Column], labels: Labels, ordinary: Collection[str])
                 yield Doubt("near copies", f"{found} with the same label", f"{_ABOUT_COPIES} {chance}")
                 break
 
-# %% ../../nbs/4_library/data/dependence.ipynb #f25ebaad
+# %% ../../nbs/4_library/data/dependence.ipynb #2d7a375e
 def among_groups(columns: list[Column], labels: Tensor, groups: Labels | None) -> tuple[list[Column], Tensor]:
     """The columns and the labels of one row of each group. The rows within a group may be as alike as they please."""
     if groups is None:
         return columns, labels
     order = np.random.default_rng(0).permutation(len(groups))
     rows = np.sort(order[np.unique(groups[order], return_index=True)[1]])
-    return [column.take(rows) for column in columns], labels[rows]
+    return [column.take(rows) for column in _in_turn(columns)], labels[rows]
 
 
 def doubts_about(columns: list[Column], labels: Tensor, ordinary: Collection[str] = ()) -> list[Doubt]:

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['channels_first', 'Form']
 
-# %% ../../nbs/4_library/data/form.ipynb #17ee9711
+# %% ../../nbs/4_library/data/form.ipynb #a9c776da
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ..base.streaming import map_blocks, row_blocks, streamed
 
 # %% ../../nbs/4_library/data/form.ipynb #e7721276
 def channels_first(x: Tensor) -> Tensor:
     """Pictures of shape (m, H, W, C) as (m, C, H, W). Anything else is returned as it is."""
     return x.permute(0, 3, 1, 2) if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1] else x
 
-# %% ../../nbs/4_library/data/form.ipynb #03a441b1
+# %% ../../nbs/4_library/data/form.ipynb #d509da36
 _FLATTENED = 64  # a row of at least this many numbers may be a picture
 
 
@@ -24,26 +26,33 @@ def _white(x: Tensor) -> int | None:
     """The value that white seems to have: 1, 255, or None if these are not pictures on either scale."""
     if not len(x) or (x.ndim == 2 and x.shape[1] < _FLATTENED):
         return None
-    ordered = x if x.is_floating_point() or x.dtype == torch.uint8 else x.float()  # torch cannot rank every dtype
-    low, high = map(float, ordered.aminmax())
-    if low < 0 or high > 255 or 1 < high < 16:
-        return None
-    return 1 if high <= 1 else 255
+    brightest = 0.0
+    for block in row_blocks(x):
+        ranked = block.is_floating_point() or block.dtype == torch.uint8  # torch cannot rank every dtype
+        low, high = map(float, (block if ranked else block.float()).aminmax())
+        if low < 0 or high > 255:
+            return None
+        brightest = max(brightest, high)
+    return 1 if brightest <= 1 else None if brightest < 16 else 255
+
+
+def _has_fractions(x: Tensor) -> bool:
+    return x.is_floating_point() and any(block.frac().any() for block in row_blocks(x))
 
 
 def _are_bytes(x: Tensor) -> bool:
     """Are these whole numbers from 0 to 255, some of them bright?"""
-    return _white(x) == 255 and not (x.is_floating_point() and x.frac().any())
+    return _white(x) == 255 and not _has_fractions(x)
 
 
 def _are_divided_bytes(x: Tensor) -> bool:
     """Are these 255ths from 0 to 1, as PIL images and IDX files give, and not just zeros and ones?"""
-    if not (x.is_floating_point() and _white(x) == 1 and x.frac().any()):
+    if not (x.is_floating_point() and _white(x) == 1 and _has_fractions(x)):
         return False
     scaled = 255 * x[:256].float()
     return bool((scaled - scaled.round()).abs().max() < 1e-3)
 
-# %% ../../nbs/4_library/data/form.ipynb #eb5ac817
+# %% ../../nbs/4_library/data/form.ipynb #d43a3ecf
 def _other_white(form: "Form", x: Tensor) -> int | None:
     """The value of white in x, if x is on the other scale than the training data was."""
     floats, trained_on_floats = x.is_floating_point(), "float" in form.dtype
@@ -51,7 +60,7 @@ def _other_white(form: "Form", x: Tensor) -> int | None:
         binarised = form.divisor == 255 and _white(x) == 1
         return 1 if binarised or _are_divided_bytes(x) else None
     if trained_on_floats and not floats:
-        dark_bytes = x.dtype == torch.uint8 and x.ndim > 2 and len(x) > 0 and bool(x.max() > 1)
+        dark_bytes = x.dtype == torch.uint8 and x.ndim > 2 and len(x) > 0 and _white(x) != 1
         return 255 if form.white == 1 and (dark_bytes or _are_bytes(x)) else None
     if x.ndim > 2 and ((form.white == 1 and _are_bytes(x)) or (form.white == 255 and _are_divided_bytes(x))):
         raise ValueError(
@@ -70,7 +79,7 @@ def _reshaped(form: "Form", x: Tensor) -> Tensor:
             return view.reshape(len(x), *wanted)
     raise ValueError(f"each example must have shape {form.shape}, as in training, not {tuple(x.shape[1:])}")
 
-# %% ../../nbs/4_library/data/form.ipynb #c18d2d30
+# %% ../../nbs/4_library/data/form.ipynb #d12d85c2
 @dataclass(frozen=True)
 class Form:
     """The `dtype` and `shape` of a training example as it was given, and its value for `white`, if it has one."""
@@ -100,8 +109,10 @@ class Form:
         x = _reshaped(self, x.cpu())
         white_now = _other_white(self, x)
         is_picture = len(self.shape) > 1 and self.white is not None
-        x = x.float() if is_picture or x.element_size() <= 2 or x.dtype == torch.float32 else x.double()
-        if white_now == 1:
-            return x if self.divisor == 255 else (255 * x).round()
-        divisor = 255 if white_now == 255 else self.divisor
-        return x if divisor == 1 else x / divisor
+        dtype = torch.float32 if is_picture or x.element_size() <= 2 or x.dtype == torch.float32 else torch.float64
+        divisor = 1 if white_now == 1 else 255 if white_now == 255 else self.divisor
+        if white_now == 1 and self.divisor != 255:
+            return map_blocks(lambda rows: (255 * rows.to(dtype)).round(), x)
+        if divisor != 1:
+            return map_blocks(lambda rows: rows.to(dtype) / divisor, x)
+        return streamed(x) if x.dtype == dtype else map_blocks(lambda rows: rows.to(dtype), x)

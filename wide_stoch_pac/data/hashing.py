@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Hashes', 'row_hashes', 'fingerprint', 'measurement_hashes']
 
-# %% ../../nbs/4_library/data/hashing.ipynb #2f2d556c
+# %% ../../nbs/4_library/data/hashing.ipynb #acb40e24
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..base.stages import tracked
+from ..base.mapped import row_slices
+from ..base.stages import map_rows, tracked
+from ..base.streaming import map_blocks, row_blocks, streamed
 from .form import channels_first
 from .inputs import Examples, is_frame
 from ..features.lazy_examples import LazyExamples
@@ -25,7 +27,7 @@ from ..features.lazy_examples import LazyExamples
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# %% ../../nbs/4_library/data/hashing.ipynb #0f0d814d
+# %% ../../nbs/4_library/data/hashing.ipynb #4d58f632
 Hashes = NDArray[np.int64]
 
 
@@ -39,7 +41,7 @@ def _row_bytes(rows: NDArray[Any]) -> list[bytes]:
 
 
 def _blocks(x: Tensor, dtype: torch.dtype) -> Iterator[NDArray[Any]]:
-    for block in tracked(x.split(1024), "fingerprinting the rows"):
+    for block in tracked(streamed(x).split(1024), "fingerprinting the rows"):
         yield (block.flatten(1).to("cpu", dtype) + 0.0).contiguous().numpy()  # adding 0 turns −0 into 0
 
 # %% ../../nbs/4_library/data/hashing.ipynb #b827510c
@@ -143,7 +145,7 @@ class RowHashes:
         distinct = np.unique(np.stack([indices, *self._all], 1), axis=0)
         return np.bincount(indices) - np.bincount(distinct[:, 0])
 
-# %% ../../nbs/4_library/data/hashing.ipynb #3cb8722b
+# %% ../../nbs/4_library/data/hashing.ipynb #3cc61373
 def _snapped(block: Tensor) -> tuple[Tensor, bool]:
     """The rows, with each one of bytes or of 255ths as whole numbers, and whether there was such a row."""
     scaled = torch.where(block.amax(1, keepdim=True) <= 1, 255 * block, block)
@@ -154,10 +156,10 @@ def _snapped(block: Tensor) -> tuple[Tensor, bool]:
 
 def _as_bytes(x: Tensor) -> Tensor | None:
     """x snapped to bytes, or None if its first thousand rows show no sign of them."""
-    blocks = x.cpu().flatten(1).split(1024)
-    if not _snapped(blocks[0].float())[1]:
+    x = streamed(x.cpu())
+    if not _snapped(x[:1024].flatten(1).float())[1]:
         return None
-    return torch.cat([_snapped(block.float())[0] for block in blocks])
+    return map_rows(lambda rows: _snapped(x[rows].flatten(1).float())[0], len(x), 1024, "finding bytes", source=x)
 
 
 def hash_variants(x: Examples) -> list[Hashes]:
@@ -175,14 +177,16 @@ def hash_variants(x: Examples) -> list[Hashes]:
     if (moved := channels_first(x)) is not x:
         found.append(row_hashes(moved))
     if (whole := _as_bytes(moved)) is not None:
-        found += [row_hashes(whole), row_hashes(whole.div_(255))]
+        found += [row_hashes(whole), row_hashes(map_blocks(lambda rows: rows.div_(255), whole))]
     return found
 
-# %% ../../nbs/4_library/data/hashing.ipynb #34a1d770
+# %% ../../nbs/4_library/data/hashing.ipynb #2635694f
 def measurement_hashes(x: Examples) -> Hashes:
     """That hash for each row, or 0 for a row that has none."""
     if isinstance(x, LazyExamples) or math.prod(x.shape[1:]) > 512:  # too wide to be columns of measurements
         return np.zeros(len(x), np.int64)
+    if isinstance(x, Tensor) and len(row_slices(x)) > 1:
+        return np.concatenate([measurement_hashes(block.clone()) for block in row_blocks(x)])
     numbers = x.flatten(1).cpu().float().numpy() if isinstance(x, Tensor) else _cells(x)[0].astype(np.float32)
     fractions = [np.unique(row[row % 1 > 0]) for row in numbers]
     return np.where([len(values) >= 3 for values in fractions], _digests(fractions), 0)

@@ -5,11 +5,9 @@
 # %% auto #0
 __all__ = ['Examples', 'is_frame', 'take', 'as_examples']
 
-# %% ../../nbs/4_library/data/inputs.ipynb #cff9fc3a
-import math
+# %% ../../nbs/4_library/data/inputs.ipynb #78b507a9
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
@@ -20,6 +18,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..base.mapped import as_contiguous
+from ..base.streaming import first_not_finite, streamed, subset, tensor_of
 from .labels import encode_labels as encode_labels
 from .paths import read_path
 from .repeated_items import check_items_are_distinct
@@ -37,7 +37,7 @@ from collections.abc import Mapping, Sized
 from torch.utils import data
 from torch.utils.data import IterableDataset, Subset
 
-# %% ../../nbs/4_library/data/inputs.ipynb #afe991a0
+# %% ../../nbs/4_library/data/inputs.ipynb #821fe96f
 Examples: TypeAlias = "Tensor | DataFrame | Pictures | LazyExamples"
 
 
@@ -50,7 +50,7 @@ def take(x: Examples, rows: NDArray[np.int64]) -> Examples:
     """The given rows of x."""
     if isinstance(x, LazyExamples):
         return x[rows]
-    return x[torch.from_numpy(rows)] if isinstance(x, Tensor) else x.iloc[rows]
+    return subset(x, rows) if isinstance(x, Tensor) else x.iloc[rows]
 
 # %% ../../nbs/4_library/data/inputs.ipynb #9b767aa1
 def _items(dataset: "Dataset[object]") -> Iterator[object]:
@@ -118,10 +118,10 @@ def _unzipped(items: Iterable[list[Any]], pictures: bool, as_stored: bool) -> tu
         examples = list(map(as_array, examples))
     return examples, labels[0] if labels else None
 
-# %% ../../nbs/4_library/data/inputs.ipynb #833eb750
+# %% ../../nbs/4_library/data/inputs.ipynb #ae80d9cd
 def _as_tensor(x: object, exact: bool) -> Tensor:
     if isinstance(x, Tensor):
-        return plain_tensor(x)
+        return streamed(plain_tensor(x))
     if hasattr(x, "toarray"):
         raise ValueError("x is a sparse matrix; make it dense with x.toarray()")
     if isinstance(x, list | tuple) and x and (hasattr(x[0], "getbands") or isinstance(x[0], Tensor)):
@@ -131,21 +131,18 @@ def _as_tensor(x: object, exact: bool) -> Tensor:
         if array.dtype.kind not in "biufO":
             raise ValueError
         kept = ("uint8", "float32", "float64", *(("bool", "int8", "int16", "int32", "int64") if exact else ()))
-        if array.dtype.name not in kept:
-            array = array.astype(np.float64 if exact else np.float32)
+        dtype = array.dtype.name if array.dtype.name in kept else "float64" if exact else "float32"
+        array = as_contiguous(array, dtype)
     except (TypeError, ValueError):
         advice = "put text in a list of strings, or in a DataFrame"
         raise ValueError(f"x must hold real numbers, in examples of one shape; {advice}") from None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of read-only arrays, but we never write to this one
-        return torch.from_numpy(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
+    return tensor_of(array)
 
 
 def _checked(x: Tensor) -> Tensor:
     if x.ndim < 2 or 0 in x.shape[1:] or x.is_complex():
         raise ValueError(f"x must be real, of shape (examples, features…) even for one example, not {tuple(x.shape)}")
-    if x.is_floating_point() and len(x) and not all(map(math.isfinite, x.aminmax())):
-        row = int(x.flatten(1).isfinite().all(1).int().argmin())
+    if x.is_floating_point() and (row := first_not_finite(x)) is not None:
         raise ValueError(f"example {row} holds NaN or an infinite value; only a DataFrame may have missing values")
     return x
 

@@ -5,11 +5,19 @@
 # %% auto #0
 __all__ = ['read_folder', 'read_path']
 
-# %% ../../nbs/4_library/data/paths.ipynb #c7475594
+# %% ../../nbs/4_library/data/paths.ipynb #40d2641d
 from pathlib import Path
 from typing import Any
 
-from .array_files import Data, holds_cifar_batches, idx_folder, read_cifar, read_idx_folder, read_npz
+from wide_stoch_pac.data.array_files import (
+    Data,
+    holds_arrays,
+    holds_cifar_batches,
+    idx_folder,
+    read_cifar,
+    read_idx_folder,
+    read_npz,
+)
 from .text_folders import is_text_folder, read_text_folder, read_text_parts
 from ..pictures.decoding import SUFFIXES
 from wide_stoch_pac.pictures.folders import (
@@ -22,20 +30,22 @@ from wide_stoch_pac.pictures.folders import (
     read_pictures,
 )
 
-# %% ../../nbs/4_library/data/paths.ipynb #f7d5d453
+# %% ../../nbs/4_library/data/paths.ipynb #c98d2e1a
 def is_picture_path(name: PathName) -> bool:
     """Is this a picture's file, or a folder that holds no IDX files, no batches of CIFAR-10 and no classes of texts?"""
     if (path := Path(name).expanduser()).is_dir():
-        return not (idx_folder(path) or holds_cifar_batches(path) or is_text_folder(path))
+        return not (holds_arrays(path) or idx_folder(path) or holds_cifar_batches(path) or is_text_folder(path))
     return path.suffix.lower() in SUFFIXES | UNREADABLE or (path.is_file() and is_picture_file(path))
 
-# %% ../../nbs/4_library/data/paths.ipynb #f14ae39f
+# %% ../../nbs/4_library/data/paths.ipynb #c003e036
 def read_folder(folder: PathName, encoding: str | None = None) -> Data:
     """The data set in a folder of pictures, of texts, of IDX files, or of CIFAR-10's batches.
 
     Pictures come as `Pictures`, and texts, which are in this `encoding` if it is given, as a frame.
     """
-    if inner := idx_folder(path := existing_path(folder)):
+    if holds_arrays(path := existing_path(folder)):
+        return read_npz(path)
+    if inner := idx_folder(path):
         return read_idx_folder(inner)
     if holds_cifar_batches(path):
         return read_cifar(path)
@@ -50,8 +60,8 @@ def read_path(name: PathName, *, labelled: bool = True, held_out: bool = False) 
         return read_pictures(path, held_out=held_out) if labelled and path.is_dir() else (find_pictures(path), None)
     if is_text_folder(path):
         return read_text_folder(path, held_out=held_out)
-    if not (path.is_dir() or path.suffix.lower() == ".npz"):
+    if not (path.is_dir() or holds_arrays(path)):
         raise ValueError(f"{path} is not a picture, a folder or an .npz file; read a table into a DataFrame first")
-    data = read_folder(path) if path.is_dir() else read_npz(path, labelled=labelled)
-    testing = (held_out or (path.is_dir() and not labelled)) and data.x_test is not None
+    data = read_npz(path, labelled=labelled) if holds_arrays(path) else read_folder(path)
+    testing = (held_out or (not labelled and not holds_arrays(path))) and data.x_test is not None
     return (data.x_test, data.y_test) if testing else (data.x, data.y)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_built_in', 'Preprocessor']
 
-# %% ../../nbs/4_library/data/preprocessing.ipynb #713e2350
+# %% ../../nbs/4_library/data/preprocessing.ipynb #5f4df0a7
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..base.names import name_of
 from ..base.precision import full_precision
+from ..base.streaming import streamed, tensor_of
 from .adapters import PictureAdapter, adapter_of, fixed_adapter, learnt_adapter
 from .form import Form
 from .independence import check_independent
@@ -63,7 +64,7 @@ def _checked(steps: "Preprocessor", x: Examples, device: str | torch.device) -> 
         check_independent(steps._function_on(device), steps.numbers(canonical), device=device)
     return replace(steps, witness=_pattern_features(steps, device))
 
-# %% ../../nbs/4_library/data/preprocessing.ipynb #22790dda
+# %% ../../nbs/4_library/data/preprocessing.ipynb #fd1fee5b
 @dataclass(frozen=True)
 class Preprocessor:
     """Maps raw examples to the rows that the network is fed. `shape` is that of one example in canonical form."""
@@ -138,7 +139,7 @@ class Preprocessor:
             return x.map(lambda batch: self._unscaled(batch, device))
         numbers, function = self.numbers(x, device), self._function_on(device)
         if function is identity and numbers.dtype == torch.float64:
-            return identity(numbers)
+            return streamed(identity(numbers))
         with full_precision():
             return apply_features(function, numbers, device=device)
 
@@ -147,7 +148,7 @@ class Preprocessor:
         rows = self._unscaled(x, device)
         if self.scaler is None:
             return apply_features(identity, rows, device=device) if rows.dtype == torch.float64 else rows
-        return torch.from_numpy(self.scaler(rows.cpu().numpy())).to(device)
+        return tensor_of(self.scaler(rows.cpu().numpy()), device)
 
     def distorted(self, x: Examples, generator: torch.Generator, device: str | torch.device) -> Tensor:
         """The same for a randomly distorted copy of each picture."""
@@ -202,13 +203,16 @@ class Preprocessor:
             return steps, steps.transform(found[1], device)
         return cls.fixed(x, features, device, seed=seed).refitted(x, device, ramps)
 
-    def refitted(
-        self, x: object, device: torch.device, ramps: bool, targets: Any = None, groups: Any = None
+    def refitted(self, x: object, device: torch.device, ramps: bool) -> tuple["Preprocessor", Tensor]:
+        """The same steps fitted afresh on the rows x, and what they make of them."""
+        return self.refitted_to_canonical(self.conform(x), device, ramps)
+
+    def refitted_to_canonical(
+        self, canonical: Examples, device: torch.device, ramps: bool, targets: Any = None, groups: Any = None
     ) -> tuple["Preprocessor", Tensor]:
-        """The same steps fitted afresh on the rows x, and what they make of them. Only text needs the last two."""
+        """`refitted`, for rows that are in canonical form. Only text needs the last two arguments."""
         from wide_stoch_pac.tables.scaling import Scaler
 
-        canonical = self.conform(x)
         if featurisers := list(self.featurisers.values()):
             from wide_stoch_pac.text.featurisers import TextFitting
 
@@ -219,7 +223,7 @@ class Preprocessor:
             return self.learn(canonical, self.features, device, ramps=ramps)
         rows = self._unscaled(canonical, device).cpu().numpy()
         scaler = Scaler.fit(rows, per_column=canonical.ndim == 2, ramps=ramps)  # an image's features share one unit
-        return replace(self, scaler=scaler), torch.from_numpy(scaler(rows)).to(device)
+        return replace(self, scaler=scaler), tensor_of(scaler(rows), device)
 
     def tensors(self) -> dict[str, Tensor]:
         """What is saved beside the network's weights, and not in JSON."""

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['agree']
 
-# %% ../../nbs/4_library/features/cache.ipynb #f4890beb
+# %% ../../nbs/4_library/features/cache.ipynb #ecdc3cd1
 import hashlib
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 from torch import Tensor
 
+from ..base import mapped
 from ..base.checks import warn
 from ..base.doubts import Assumption
 from ..base.files import write_file
@@ -61,8 +63,9 @@ def _read(path: Path) -> _Vectors:
     _drop(path, "is damaged")
     return {}
 
-# %% ../../nbs/4_library/features/cache.ipynb #e79b74ba
+# %% ../../nbs/4_library/features/cache.ipynb #5f073747
 _SECONDS_BETWEEN_WRITES = 15.0
+_BYTES_IN_A_FILE = 1 << 26  # or a batch more; a file is read whole
 _ROUNDING = 1e-4  # of an embedding's largest value; another batch, thread count or device moves it by far less
 
 
@@ -71,13 +74,40 @@ def agree(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
     return first.shape == second.shape and bool(np.abs(first - second).max() <= _ROUNDING * np.abs(second).max())
 
 
+class _Known:
+    """Embeddings by their examples' hashes: in memory while they are few, and then in a temporary file."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.SpooledTemporaryFile(mapped.LARGE, dir=mapped.temporary_folder())  # noqa: SIM115
+        self.places: dict[bytes, tuple[int, int, tuple[int, ...]]] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self.places
+
+    def __getitem__(self, key: bytes) -> NDArray[np.float32]:
+        start, size, shape = self.places[key]
+        self.file.seek(start)
+        return np.frombuffer(self.file.read(size), np.float32).reshape(shape)
+
+    def add(self, vectors: _Vectors) -> None:
+        """Keep those that are new."""
+        end = self.file.seek(0, os.SEEK_END)
+        with mapped.needing_disk(end + sum(vector.nbytes for vector in vectors.values())):
+            for key, vector in vectors.items():
+                if key not in self:
+                    self.places[key] = self.file.tell(), 4 * vector.size, vector.shape
+                    self.file.write(vector.astype(np.float32).tobytes())
+            self.file.flush()
+
+
 class _Store:
-    """The embeddings that one backbone has given, in memory and in its `folder` if it has one."""
+    """The embeddings that one backbone has given, for this fit and in its `folder` if it has one."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder, self.writable, self.written_at = folder, folder is not None, time.monotonic()
-        self.known: _Vectors = {}
+        self.known = _Known()
         self.unwritten: _Vectors = {}
+        self.unwritten_bytes = 0
         self.listed: set[Path] = set()
         self.file_of: dict[bytes, Path] = {}
 
@@ -94,15 +124,16 @@ class _Store:
         for row, each in enumerate(hashes):
             if each not in self.known and each in self.file_of and each in (kept := _read(self.file_of[each])):
                 if agree(kept[each], compute([row])[0]):
-                    self.known.update({key: vector for key, vector in kept.items() if key not in self.known})
+                    self.known.add(kept)
                 else:
                     _drop(stale := self.file_of[each], "disagrees with the backbone")
                     self.file_of = {key: path for key, path in self.file_of.items() if path != stale}
         if missing := {each: row for row, each in enumerate(hashes) if each not in self.known}:
             computed = dict(zip(missing, compute(list(missing.values())), strict=True))
-            self.known |= computed
             self.unwritten |= computed
-        if time.monotonic() - self.written_at >= _SECONDS_BETWEEN_WRITES:
+            self.unwritten_bytes += sum(vector.nbytes for vector in computed.values())
+            self.known.add(computed)
+        if time.monotonic() - self.written_at >= _SECONDS_BETWEEN_WRITES or self.unwritten_bytes > _BYTES_IN_A_FILE:
             self.write()
 
     def write(self) -> None:
@@ -112,9 +143,9 @@ class _Store:
             except OSError as error:
                 self.writable = False
                 warn(f"No more embeddings are kept in the cache {self.folder.parent}: {error.strerror}.")
-        self.unwritten, self.written_at = {}, time.monotonic()
+        self.unwritten, self.unwritten_bytes, self.written_at = {}, 0, time.monotonic()
 
-# %% ../../nbs/4_library/features/cache.ipynb #3056efe5
+# %% ../../nbs/4_library/features/cache.ipynb #00b3680d
 class _Cache:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -152,6 +183,7 @@ def reusing_embeddings(folder: str | os.PathLike[str] | None = None) -> Iterator
     finally:
         for store in cache.stores.values():
             store.write()
+            store.known.file.close()
 
 
 @contextmanager

@@ -6,7 +6,7 @@
 __all__ = ['FeatureMap', 'FEATURES', 'identity', 'centre', 'standardise', 'paper_pixels', 'deskew_images', 'deskew',
            'in_eval_mode', 'apply_features', 'distort']
 
-# %% ../../nbs/2_beyond/06_features.ipynb #87a0651d
+# %% ../../nbs/2_beyond/06_features.ipynb #cbfed38c
 import contextlib
 import functools
 import itertools
@@ -23,6 +23,7 @@ from torch.nn import functional
 
 from ..base.names import Registry
 from ..base.stages import map_rows
+from ..base.streaming import first_not_finite, map_blocks, streamed
 
 # %% ../../nbs/2_beyond/06_features.ipynb #30b32bd8
 def identity(x: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ def deskew(x: Tensor) -> Tensor:
     """Each image deskewed, then standardised."""
     return standardise(deskew_images(x))
 
-# %% ../../nbs/2_beyond/06_features.ipynb #7c6c86d5
+# %% ../../nbs/2_beyond/06_features.ipynb #e3b30e2f
 FeatureMap = Callable[[Tensor], Tensor | NDArray[Any]]
 FEATURES: Registry[FeatureMap] = Registry("features")
 _CHANGING_MODES = threading.RLock()  # or one thread could put a module back in training mode while another uses it
@@ -141,9 +142,8 @@ def _as_rows(output: object, count: int) -> Tensor:
 
 
 def _check_finite(rows: Tensor, start: int) -> None:
-    if rows.numel() and not all(map(math.isfinite, torch.aminmax(rows))):
-        example = start + int(rows.isfinite().all(1).int().argmin())
-        raise ValueError(f"the features of example {example} are NaN or infinite; check it and the feature map")
+    if (row := first_not_finite(rows)) is not None:
+        raise ValueError(f"the features of example {start + row} are NaN or infinite; check it and the feature map")
 
 # %% ../../nbs/2_beyond/06_features.ipynb #9df65476
 def call_map(fn: Callable[[Tensor], Any], x: Tensor) -> Any:
@@ -157,7 +157,7 @@ def call_map(fn: Callable[[Tensor], Any], x: Tensor) -> Any:
     except (RuntimeError, TypeError):
         return fn(x.cpu())
 
-# %% ../../nbs/2_beyond/06_features.ipynb #6e2b6dfc
+# %% ../../nbs/2_beyond/06_features.ipynb #4ec962fd
 @torch.no_grad()
 def apply_features(
     fn: Callable[[Tensor], Any], x: Tensor, *, device: torch.device | str, batch_size: int = 256
@@ -168,38 +168,44 @@ def apply_features(
     if x.ndim == 0 or x.is_complex():
         raise ValueError(f"x must be real, with one example in each row, not {x.dtype} of shape {tuple(x.shape)}")
     if fn is identity:
-        result = _as_rows(x, len(x)).to(device)
+        in_place = x.dtype == torch.float32 and x.is_contiguous()
+        result = _as_rows(x, len(x)) if in_place else map_blocks(lambda rows: _as_rows(rows, len(rows)), x)
         _check_finite(result, 0)
-        return result
+        return streamed(result, device)
     with in_eval_mode(fn, torch.device(device)) as (feed_device, feed_dtype):
 
         def compute(batch: slice) -> Tensor:
             chunk = x[batch].detach().to(feed_device, feed_dtype, copy=True)
-            rows = _as_rows(call_map(fn, chunk), len(x[batch]))
+            rows = _as_rows(call_map(fn, chunk), len(range(len(x))[batch]))
             _check_finite(rows, batch.start)
             return rows.to(device)
 
-        return map_rows(compute, len(x), batch_size, "computing features", lambda: [x])
+        return map_rows(compute, len(x), batch_size, "computing features", lambda: [x], source=x)
 
-# %% ../../nbs/2_beyond/06_features.ipynb #3151a4df
+# %% ../../nbs/2_beyond/06_features.ipynb #917f0fef
 def _bumps(axis: Tensor, count: int) -> Tensor:
     """(len(axis), count) Gaussian profiles that span the axis, with rows of unit norm."""
     centres = torch.linspace(-0.5, 0.5, count, dtype=axis.dtype, device=axis.device)
     return functional.normalize(torch.exp(-((axis[:, None] / len(axis) - centres) * (count - 1)).square()), dim=1)
 
 
-def distort(images: Tensor, generator: torch.Generator, strength: float = 1.0) -> Tensor:
-    """Each image under its own small random affine and elastic distortion. The defaults suit digits."""
-    if not 0 <= strength < math.inf:
-        raise ValueError(f"strength must be finite and at least 0, not {strength}")
+def _distorted(images: Tensor, uniform: Tensor, normal: Tensor, strength: float) -> Tensor:
     planes = as_planes(images, "distort")
-    count, _, height, width = planes.shape
-    uniform = torch.rand(6, count, 1, 1, generator=generator, device=generator.device).to(planes)
-    normal = torch.randn(2, count, 5, 5, generator=generator, device=generator.device).to(planes)
-    turn, shear, stretch_r, stretch_c, shift_r, shift_c = strength * (2 * uniform - 1)
+    height, width = planes.shape[2:]
+    turn, shear, stretch_r, stretch_c, shift_r, shift_c = strength * (2 * uniform.to(planes).transpose(0, 1) - 1)
     r, c = _axes(planes)
-    elastic_r, elastic_c = _bumps(r, 5) @ (0.025 * strength * normal) @ _bumps(c, 5).T
+    elastic_r, elastic_c = _bumps(r, 5) @ (0.025 * strength * normal.to(planes).transpose(0, 1)) @ _bumps(c, 5).T
     r = r[:, None]
     source_r = (1 + 0.1 * stretch_r) * r - 0.2 * turn * c + height * (0.05 * shift_r + elastic_r)
     source_c = (1 + 0.1 * stretch_c) * c + (0.2 * turn + 0.15 * shear) * r + width * (0.05 * shift_c + elastic_c)
     return _resample(planes, source_r, source_c).reshape(images.shape)
+
+
+def distort(images: Tensor, generator: torch.Generator, strength: float = 1.0) -> Tensor:
+    """Each image under its own small random affine and elastic distortion. The defaults suit digits."""
+    if not 0 <= strength < math.inf:
+        raise ValueError(f"strength must be finite and at least 0, not {strength}")
+    count = len(as_planes(images, "distort"))
+    uniform = torch.rand(6, count, 1, 1, generator=generator, device=generator.device).transpose(0, 1)
+    normal = torch.randn(2, count, 5, 5, generator=generator, device=generator.device).transpose(0, 1)
+    return map_blocks(functools.partial(_distorted, strength=strength), images, uniform, normal)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/features/text_backbone.ipynb #5f65ed3a
+# %% ../../nbs/4_library/features/text_backbone.ipynb #9b9c7561
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from ..base.checks import check_count
 from ..base.precision import full_precision
 from ..base.stages import map_rows
+from ..base.streaming import subset
 from .cache import embed_once
 from .model_folders import VOCABULARIES, ModelFiles, open_model
 from .model_loading import LOCAL, check_alone, load_network, moved, read_json, reading_model
@@ -132,7 +133,7 @@ def _embed_sorted(loaded: _Loaded, texts: Sequence[_Tokens], device: torch.devic
             parts.append(network(tokens, torch.ones_like(tokens)) if length else empty)
     return torch.cat(parts)
 
-# %% ../../nbs/4_library/features/text_backbone.ipynb #2ffd9e6e
+# %% ../../nbs/4_library/features/text_backbone.ipynb #c25c7d1b
 @dataclass(frozen=True)
 class TextBackbone(ModelFiles):
     """A `transformers` model for texts. It reads a text's first `max_tokens` tokens, special ones included."""
@@ -216,4 +217,4 @@ class TextBackbone(ModelFiles):
 
         with full_precision():
             found = map_rows(step, len(ordered), _TEXTS_IN_A_STEP, "embedding", inputs)
-        return found[torch.from_numpy(np.argsort(order)).to(device)]
+        return subset(found, np.argsort(order))

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/certifier.ipynb #3e28dadc
+# %% ../../nbs/4_library/fitting/certifier.ipynb #f51ebb75
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.doubts import gathering_doubts, raised_doubts
+from ..base.mapped import FileChecksum
 from ..base.runtime import frozen_stream
 from ..base.token_ids import sequence_hashes, sequences_in
 from ..bounds.charges import Charge, total
@@ -68,7 +69,7 @@ def _about_the_module(net: ModuleNet, x: Tensor) -> list[Assumption]:
     )
     return [Assumption("constants", stated)] if net.plan.trust_constants else []
 
-# %% ../../nbs/4_library/fitting/certifier.ipynb #ada66c4e
+# %% ../../nbs/4_library/fitting/certifier.ipynb #2c2a4ede
 @dataclass(frozen=True, eq=False)
 class Certifier:
     """How a network is to be certified. The record holds all the settings, or only those named in `recorded`."""
@@ -83,6 +84,7 @@ class Certifier:
     request: Request | None = None  # about all the rows
     groups: NDArray[np.int64] | None = None
     grouping: Grouping | None = None
+    checksum: FileChecksum = field(default_factory=FileChecksum)
 
     @property
     def independent(self) -> int:
@@ -114,6 +116,7 @@ class Certifier:
         options = self._options(settings, chosen)
         report = None if progress is None else partial(progress, "certificate")
         found = self.argument.measure(net, chosen.x, chosen.labels, self.classes, options, chosen.weights, report)
+        self.checksum.check()
         if isinstance(net, ModuleNet) or found.network is not None:  # for the paper's network, a sample will do
             sample = chosen.x if isinstance(net, ModuleNet) else chosen.x[:: len(chosen.x) // 256 + 1]
             hashes = [*hash_variants(sample), hash_of_labels(labels_digest(chosen.labels))]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['certify']
 
-# %% ../../nbs/4_library/fitting/certifying.ipynb #6a5fb44a
+# %% ../../nbs/4_library/fitting/certifying.ipynb #f1befdf7
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -50,6 +50,7 @@ from ..report.assumptions import about_the_split
 from ..runs.certified_model import CertifiedModel
 from ..runs.run import Run
 from ..saved.facts import Assumption
+from ..training.loss_module import unwrapped
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #66cdd47e
 def _classes(y: Any, q: int, classes: Sequence[Label] | None) -> Sequence[Label] | None:
@@ -178,7 +179,7 @@ def _certify_any(given: dict[str, Any]) -> CertifiedModel:
     check_aligned(x, y, given)
     return certify_any(model, x, y, Settings(**{name: given[name] for name in SHARED_OPTIONS}), columns)
 
-# %% ../../nbs/4_library/fitting/certifying.ipynb #3a62b8ac
+# %% ../../nbs/4_library/fitting/certifying.ipynb #b9b5483a
 @own_settings()
 @gathering_doubts()
 def certify(
@@ -228,7 +229,7 @@ def certify(
     as `certify(table, labels)`. Its `scores` are a column for each class, or one for the class `positive`, which
     is the answer from `threshold` upwards. `predicted` is a column of labels or numbers.
     """
-    if not isinstance(net, Model):
+    if not isinstance(net := unwrapped(net), Model):
         return _certify_any(dict(locals()))
     options = dict(locals())
     _refuse_unused(

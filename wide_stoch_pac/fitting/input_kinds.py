@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/input_kinds.ipynb #9ace81f6
+# %% ../../nbs/4_library/fitting/input_kinds.ipynb #44026674
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.doubts import Assumption
+from ..base.mapped import FileChecksum
 from ..base.names import Registry
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..bounds.statements import Label
@@ -32,7 +33,7 @@ from ..saved.facts import LabelColumn
 if TYPE_CHECKING:  # only tables need pandas
     from wide_stoch_pac.tables.schema import Schema
 
-# %% ../../nbs/4_library/fitting/input_kinds.ipynb #0fed1a97
+# %% ../../nbs/4_library/fitting/input_kinds.ipynb #c9113554
 @dataclass(frozen=True, eq=False)
 class Data:
     """Examples of one kind, with each label's index among the classes, or its number if there are no classes."""
@@ -51,13 +52,15 @@ class Data:
     subgroups: Mapping[int, Subgroups] = field(default_factory=dict)  # by the place of their guarantee
     task: Task = field(default_factory=Task)
     group_column: str | None = None  # the name that the groups go by
+    checksum: FileChecksum = field(default_factory=FileChecksum)  # of examples in a mapped file, as they were given
 
     @classmethod
     def of(cls, kind: "InputKind", x: Examples, y: Any, classes: Sequence[Label] | None, **origin: Any) -> "Data":
         """The examples and their labels, if they can carry a certificate."""
         if len(x) < MIN_EXAMPLES:
             raise ValueError(f"a certificate needs at least {MIN_EXAMPLES} examples, and there are {len(x)}")
-        return cls(kind, x, *origin.get("task", Task()).read(y, len(x), classes), **origin)
+        labels, classes = origin.get("task", Task()).read(y, len(x), classes)
+        return cls(kind, x, labels, classes, checksum=FileChecksum.of(x), **origin)
 
     @property
     def outputs(self) -> int:

@@ -39,13 +39,13 @@ class ModelBuilder(Protocol):
     def for_posterior(self, settings: Settings, net: Any, x: Tensor) -> Model:
         """A copy of `net`, which stands at its prior, to be trained."""
 
-# %% ../../nbs/4_library/fitting/models.ipynb #4d1e47fc
+# %% ../../nbs/4_library/fitting/models.ipynb #6cb62d6c
 _Net = TypeVar("_Net", StochasticNet, ShapedNet)
 
 
 def network_at(kind: type[_Net], settings: Settings, prior: Prior, x: Tensor, classes: int, **more: Any) -> _Net:
     """A network of this kind for the features x, at the given prior. `more` are the kind's own options."""
-    check_fits(settings, len(x), x.shape[1], classes)
+    check_fits(settings, len(x), x.shape[1], classes, x)
     sizes = x.shape[1], settings.width, classes
     return kind(*sizes, settings.activation, prior, settings.seed, bias=bool(settings.bias), device=x.device, **more)
 

@@ -49,7 +49,7 @@ def ranks_on_sample(candidates: Sequence[CandidatePlan]) -> bool:
     among_maps = len(candidates) > 1 and list(first.search or ()) == ["features"]
     return among_maps and METHODS[first.method].ranks_on_sample(candidates[0])
 
-# %% ../../nbs/4_library/fitting/plan.ipynb #d847a01b
+# %% ../../nbs/4_library/fitting/plan.ipynb #a8948065
 def _certifiers(
     asked: Settings,
     grid: Sequence[Settings],
@@ -72,6 +72,7 @@ def _certifiers(
     argument = method.argument(grid[0], request)
     trusted = (*raised_doubts(), *data.assumptions, *repeats, *waived, *own, *cached)
     rest: dict[str, Any] = {"label": data.label, "request": request, "groups": data.groups, "grouping": grouping}
+    rest["checksum"] = data.checksum
     return [
         Certifier(argument, data.classes, found[form][0], charges, trusted, method.options, **rest) for form in forms
     ]

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/prior.ipynb #7daad7cf
-from collections.abc import Sequence
+# %% ../../nbs/4_library/fitting/prior.ipynb #96af047d
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar, cast
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.runtime import torch_stream
+from ..base.streaming import new_rows, row_blocks
 from ..bounds.statements import Label
 from ..certification.leakage import labels_digest, record_held_out_rows, record_seen_rows
 from ..certification.splitting import hash_in_force, rows_of_prior, seeded_split
@@ -126,12 +127,24 @@ class SplitBuilder(PriorBuilder[LearntPrior]):
         learnt_too = learnt.calibration, learnt.curves, learnt.width
         return BuiltPrior(net, steps, x, labels, data.classes, own, *learnt_too, task)
 
-# %% ../../nbs/4_library/fitting/prior.ipynb #527bbf0f
+# %% ../../nbs/4_library/fitting/prior.ipynb #25e6f71b
 def _train(trainer: AnyTrainer, run_trainer: RunTrainer) -> tuple[Curve, ...]:
     """Run a prior's trainer, and return the curve of its loss."""
     run_trainer(trainer, "prior")
     losses = tuple(epoch.loss for epoch in trainer.history)
     return (Curve("prior", "epoch", len(losses), losses),) if losses else ()
+
+
+def _with_copies(x: Tensor, count: int, distorted: Callable[[], Tensor]) -> Tensor:
+    """The rows x, and then `count` distorted copies of them all."""
+    if not count:
+        return x
+    copies, done = new_rows(x[:1], (1 + count) * len(x), x), 0
+    for copy in range(1 + count):
+        for block in row_blocks(distorted() if copy else x):
+            copies[done : done + len(block)] = block
+            done += len(block)
+    return copies
 
 
 class DescentBuilder(SplitBuilder):
@@ -142,11 +155,8 @@ class DescentBuilder(SplitBuilder):
         steps, x = own.kind.learnt_steps(own, self.features, self.device, settings.seed)
         canonical, stream = steps.conform(own.examples), torch_stream("augment", settings.seed)
         learner = network_at(StochasticNet, settings, prior.start(), x, classes)
-        copies = x.new_empty(1 + prior.augment, *x.shape) if prior.augment else x[None]
-        copies[0] = x
-        for copy in copies[1:]:
-            copy.copy_(steps.distorted(canonical, stream, x.device))
-        trainer = prior.trainer(learner, copies.flatten(0, 1), own.labels.repeat(len(copies)), settings.seed)
+        copies = _with_copies(x, prior.augment, lambda: steps.distorted(canonical, stream, x.device))
+        trainer = prior.trainer(learner, copies, own.labels.repeat(1 + prior.augment), settings.seed)
         trainer.class_weights = weights_for(settings, own.labels, own.classes)
         curves = _train(trainer, run_trainer)
         net = network_at(StochasticNet, settings, prior.finish(learner), x, classes)

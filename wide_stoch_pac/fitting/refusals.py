@@ -83,7 +83,7 @@ def _check_posterior(settings: Settings) -> None:
     elif settings.direct is not None and settings.hidden != "frozen":
         raise ValueError('direct joins the features to a frozen layer, so it needs hidden="frozen"')
 
-# %% ../../nbs/4_library/fitting/refusals.ipynb #fd5ab5dd
+# %% ../../nbs/4_library/fitting/refusals.ipynb #ed0c330c
 def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int, labels: Tensor | None = None) -> None:
     """Raise a ValueError for options that contradict each other or the data."""
     prior, rows = prior_for(settings, x), len(x)
@@ -97,5 +97,5 @@ def check_options(settings: Settings, kind: InputKind, x: Examples, classes: int
         if x.ndim < 3:
             raise ValueError("augment distorts images, and these examples are not images")
         rows += 0 if settings.model is not None else math.ceil(prior.augment * prior.share(len(x)) * len(x))
-    check_fits(settings, rows, kind.count_features(x, settings.features), classes)
+    check_fits(settings, rows, kind.count_features(x, settings.features), classes, x)
     apply_inequality(settings.inequality, 0.1, 1.0, len(x), settings.delta)  # refuses an inequality that gives nonsense

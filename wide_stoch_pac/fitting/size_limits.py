@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['LIMITS', 'device_memory', 'check_size']
 
-# %% ../../nbs/4_library/fitting/size_limits.ipynb #4bf1f256
+# %% ../../nbs/4_library/fitting/size_limits.ipynb #66ef0a49
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 
+from ..base.mapped import goes_to_file
 from ..base.memory import total_memory
 from ..base.runtime import pick_device
 from .settings import Settings
@@ -28,13 +29,20 @@ def device_memory(device: torch.device) -> float:
         return float(torch.cuda.get_device_properties(device).total_memory)
     return total_memory()
 
-# %% ../../nbs/4_library/fitting/size_limits.ipynb #2482e5a7
+# %% ../../nbs/4_library/fitting/size_limits.ipynb #b7f364e0
 def check_size(
-    rows: int, sizes: Sequence[int], batch_size: int, train_std: bool, device: torch.device, extra: int = 0
+    rows: int,
+    sizes: Sequence[int],
+    batch_size: int,
+    train_std: bool,
+    device: torch.device,
+    extra: int = 0,
+    streamed: bool = False,
 ) -> None:
     """Raise a ValueError if a network with these layer sizes cannot be trained on `rows` examples here.
 
-    `extra` is the number of further values that training holds for each row.
+    `extra` is the number of further values that training holds for each row. Rows that are `streamed` need room
+    only for their labels, hashes and the like.
     """
     columns, *widths, classes = sizes
     for name, value in (("columns", columns), ("width", max(widths)), ("classes", classes)):
@@ -45,7 +53,7 @@ def check_size(
     copies_of_weights = 16 if train_std else 8  # with their priors, gradients, velocities and temporaries
     values_in_batch = min(rows, batch_size) * (24 * sum(widths) + 64 * classes)
     model = 4 * (copies_of_weights * weights + values_in_batch)
-    per_row, available = 4 * (2 * columns + extra), device_memory(device)
+    per_row, available = 4 * ((64 if streamed else 2 * columns) + extra), device_memory(device)
     if (need := model + rows * per_row) > available:
         options = [f"{int((available - model) / per_row):,} rows"] if model < available else []
         if rows * per_row < available:
@@ -55,13 +63,15 @@ def check_size(
             f"{' or '.join(options) or 'only fewer rows and a smaller width together'} would fit"
         )
 
-# %% ../../nbs/4_library/fitting/size_limits.ipynb #dc5df0df
-def check_fits(settings: Settings, rows: int, columns: int, classes: int) -> None:
-    """Raise a ValueError if the network would be too large."""
+# %% ../../nbs/4_library/fitting/size_limits.ipynb #05530fd8
+def check_fits(settings: Settings, rows: int, columns: int, classes: int, source: object = None) -> None:
+    """Raise a ValueError if the network would be too large, on features that are made from `source`."""
     widths = [1] if settings.hidden == "none" or settings.model is not None else np.atleast_1d(settings.width).tolist()
     batch_size, device = settings.batch_size or LARGE_BATCH, pick_device(settings.device)
-    extra = 0
+    extra, streamed = 0, goes_to_file(4 * rows * columns, source)
     if settings.posterior == "shaped":
         features = columns if settings.hidden == "none" else widths[-1] + (columns if settings.direct else 0)
         extra = values_per_row(features, classes, settings.hidden, settings.rank)
-    check_size(rows, [columns, *widths, classes], batch_size, settings.train_std, device, extra)
+        if streamed:  # a GPU holds whatever the output layer reads, and the CPU keeps that in files
+            extra = extra + features if device.type == "cuda" else 8 * classes
+    check_size(rows, [columns, *widths, classes], batch_size, settings.train_std, device, extra, streamed)

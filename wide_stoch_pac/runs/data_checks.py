@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/runs/data_checks.ipynb #8f91d631
+# %% ../../nbs/4_library/runs/data_checks.ipynb #a63db515
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,15 +57,32 @@ def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterato
         if table and k < TUNED_ON_TABLES:
             yield Check("tuning", None, f"{short} the library's prior for tables on {table}")
 
-# %% ../../nbs/4_library/runs/data_checks.ipynb #39c8a9b0
-def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
+# %% ../../nbs/4_library/runs/data_checks.ipynb #cf9ad55e
+@dataclass(frozen=True, eq=False)
+class GivenData:
+    """The examples and the labels that the verifier was given. Each is read once, when it is first needed."""
+
+    run: Run
+    x: Examples
+    y: object
+
+    @cached_property
+    def canonical(self) -> Examples:
+        return self.run.preprocessor.conform(self.x)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return task_of(self.run.certificate).read(self.y, len(self.x), self.run.classes)[0]
+
+
+def check_data(given: GivenData) -> Iterator[Check | Doubt]:
     """Is this the data that the run was made from, and what doubts does it raise?"""
+    run, x = given.run, given.x
     stated, task = run.facts.data, task_of(run.certificate)
     try:
         if len(x) != stated.rows:
             raise ValueError(f"it has {len(x):,} rows, and the run's had {stated.rows:,}")
-        canonical = run.preprocessor.conform(x)
-        identity, labels = RowHashes.of(canonical), task.read(y, len(x), run.classes)[0]
+        identity, labels = RowHashes.of(canonical := given.canonical), given.labels
         found = DataFacts.of(identity, labels, run.classes, run.picked)
         if found.fingerprint != stated.fingerprint or stated.exact_fingerprint not in (None, found.exact_fingerprint):
             raise ValueError("its values, its labels or their order differ from the run's")
@@ -100,7 +118,7 @@ def check_data(run: Run, x: Examples, y: object) -> Iterator[Check | Doubt]:
         yield Check("split's hash", same, f"{shuffle} {'was' if same else 'was not'} seeded by this very data")
     yield from _check_tuning(run, canonical, identity)
 
-# %% ../../nbs/4_library/runs/data_checks.ipynb #be95977e
+# %% ../../nbs/4_library/runs/data_checks.ipynb #69c22afc
 def _column(x: Examples, name: object) -> Any:
     """The values that a column's name, or a pattern for files, stands for in x, if x has them."""
     if isinstance(name, str) and isinstance(x, Pictures):
@@ -158,30 +176,34 @@ def check_codes(run: Run, x: Examples, groups: Any = None, guarantees: Sequence[
     return compare_codes(run.facts, run.codes or {}, evidence_of(run, guarantees).request, x, groups, guarantees)
 
 
-def _check_preprocessing(run: Run, x: Examples, targets: Tensor, prior_rows: NDArray[np.int64]) -> Iterator[Check]:
+def _are_close(rows: Tensor, others: Tensor, slack: float) -> bool:
+    pairs = zip(rows.split(4096), others.split(4096), strict=True)
+    return rows.shape == others.shape and all(torch.allclose(*pair, rtol=1e-3, atol=slack) for pair in pairs)
+
+
+def _check_preprocessing(
+    run: Run, canonical: Examples, targets: Tensor, prior_rows: NDArray[np.int64]
+) -> Iterator[Check]:
     steps = run.preprocessor
     if steps.encoder or steps.scaler or not isinstance(run.net, ModuleNet):
-        theirs, groups = take(x, prior_rows), (run.codes or {}).get("groups")
+        theirs, groups = take(canonical, prior_rows), (run.codes or {}).get("groups")
         known = targets[prior_rows].numpy(), None if groups is None else groups[prior_rows]
-        _, rows = steps.refitted(theirs, run.net.device, steps.has_ramps, *known)
-        stored = run.features(theirs)
+        _, rows = steps.refitted_to_canonical(theirs, run.net.device, steps.has_ramps, *known)
         slack = max([1e-3, *(featuriser.tolerance for featuriser in steps.featurisers.values())])
-        same = rows.shape == stored.shape and torch.allclose(rows, stored, rtol=1e-3, atol=slack)
+        same = _are_close(rows, steps.transform(theirs, run.net.device), slack)
         outcome = "are" if same else "are not"
         yield Check("preprocessing", same, f"the scaling and encoding {outcome} what the rows set aside give alone")
 
 
 def measure_again(
-    run: Run,
-    x: Examples,
-    y: object,
+    given: GivenData,
     draws: int | None,
     progress: Callable[[int, int], None] | None,
     guarantees: Sequence[Guarantee] = (),
 ) -> tuple[list[Check], BaseCertificate]:
     """The checks of what the run measured, and the certificate that the verifier's own measurement gives."""
     checks: list[Check] = []
-    labels = (task := task_of(run.certificate)).read(y, len(x), run.classes)[0]
+    run, x, labels, task = given.run, given.canonical, given.labels, task_of(given.run.certificate)
     if run.prior_rows is not None:
         checks += _check_preprocessing(run, x, task.targets(labels), run.prior_rows)
         if task.rules:  # a data-free prior's lie on a grid, which is checked without the data
@@ -190,7 +212,7 @@ def measure_again(
             checks.append(Check("targets", same, f"the targets' location and scale {outcome}"))
     if len(certified := run.certified_rows) < len(x):
         x, labels = take(x, certified), labels[certified]
-    rows, labels = run.features(x), labels.to(run.net.device)
-    evidence = replace(evidence_of(run, guarantees), examples=run.preprocessor.conform(x), rows=certified)
+    rows, labels = run.preprocessor.transform(x, run.net.device), labels.to(run.net.device)
+    evidence = replace(evidence_of(run, guarantees), examples=x, rows=certified)
     measured, own = argument_of(run.certificate).recheck(evidence, rows, labels, draws, progress)
     return checks + measured, own

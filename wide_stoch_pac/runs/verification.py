@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Verification', 'verify']
 
-# %% ../../nbs/4_library/runs/verification.ipynb #42da6420
+# %% ../../nbs/4_library/runs/verification.ipynb #d391122a
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..base.doubts import Doubt, with_new_topics
+from ..base.mapped import FileChecksum
 from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import spell_count
 from ..bounds.statements import BaseCertificate, round_up
@@ -29,7 +30,7 @@ from ..guarantees.request import as_guarantees
 from ..report.assumptions import doubts_of, unchecked_assumptions
 from ..report.summary import printable, reasons
 from .certified_model import read_held_out
-from .data_checks import check_codes, check_data, measure_again
+from .data_checks import GivenData, check_codes, check_data, measure_again
 from .file_checks import check_files
 from .held_out_checks import check_held_out_files, count_held_out_again
 from .loading import OwnActivation, open_run
@@ -140,7 +141,7 @@ def _verify_held_out(
     report = Verification(tuple(checks), doubts=result.doubts)
     return replace(report, certificate=own) if report else report
 
-# %% ../../nbs/4_library/runs/verification.ipynb #fb99bc39
+# %% ../../nbs/4_library/runs/verification.ipynb #8add570b
 @own_settings()
 @fresh_embeddings()
 def verify(
@@ -180,13 +181,15 @@ def verify(
         run, x, resizing = check_resizing(run, x, y)
         checks += resizing
         run.net.to(target)
-        found = [*check_data(run, x, y), *_check_functions(run, backbone)]
+        given, checksum = GivenData(run, x, y), FileChecksum.of(x)
+        found = [*check_data(given), *_check_functions(run, backbone)]
         checks += [each for each in found if isinstance(each, Check)]
         doubts = with_new_topics(doubts, [each for each in found if isinstance(each, Doubt)])
         checks += check_codes(run, x, groups, as_guarantees(guarantees)) if Verification(tuple(checks)) else ()
         if Verification(tuple(checks)):
-            more, own = measure_again(run, x, y, draws, progress, as_guarantees(guarantees))
+            more, own = measure_again(given, draws, progress, as_guarantees(guarantees))
             checks += more
+        checksum.check()
     if own is None:
         measured = argument_of(run.certificate).wording(run.certificate).recheck_name
         checks.append(Check(measured, None, "it needs the data" if x is None else "an earlier check failed"))

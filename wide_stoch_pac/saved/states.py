@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/saved/states.ipynb #9771c97e
+# %% ../../nbs/4_library/saved/states.ipynb #19d1d612
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,9 +17,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ..base.streaming import streamed
 from .opening import opened, read_header
 
-# %% ../../nbs/4_library/saved/states.ipynb #2cfc4185
+# %% ../../nbs/4_library/saved/states.ipynb #03c8d8b4
 def digest_of(values: Iterable[object], shapes: bool = True) -> Tensor:
     """The SHA-256 of tensors and arrays, wherever they lie, and of anything else as text."""
     digest = hashlib.sha256()
@@ -31,7 +32,7 @@ def digest_of(values: Iterable[object], shapes: bool = True) -> Tensor:
             continue
         if shapes:
             digest.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        for block in torch.atleast_1d(value.detach()).split(4096) if value.numel() else ():
+        for block in streamed(torch.atleast_1d(value.detach())).split(4096) if value.numel() else ():
             flat = block.cpu().clone(memory_format=torch.contiguous_format).view(-1)
             digest.update(flat.view(torch.uint8).numpy().data)
     return torch.tensor(list(digest.digest()), dtype=torch.uint8)

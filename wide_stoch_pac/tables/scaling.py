@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ramp', 'Scaler']
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #8b28899e
+# %% ../../nbs/4_library/tables/scaling.ipynb #284c9147
 import math
 from dataclasses import astuple, dataclass
 from itertools import pairwise
@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #112582f6
+from wide_stoch_pac.base.mapped import column_blocks, new_array, release
+
+# %% ../../nbs/4_library/tables/scaling.ipynb #f1e4f9a6
 _CLIP = 5.0
 BLOCK_CELLS = 2**20  # cells held in double precision at a time
 
@@ -23,10 +25,10 @@ def _moments(x: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]
     """The mean and the standard deviation of each column."""
     mean, std = np.empty((2, x.shape[1]))
     step = max(16, BLOCK_CELLS // len(x))
-    for start in range(0, x.shape[1], step):
+    for start, columns in zip(range(0, x.shape[1], step), column_blocks(x, step), strict=True):
         part = slice(start, start + step)
         # Each column is summed as one contiguous run, so the result is the same whatever stands beside it.
-        block = np.array(np.ascontiguousarray(x[:, part]).T, dtype=np.float64, order="C")
+        block = np.array((columns if columns.flags.f_contiguous else columns.copy()).T, dtype=np.float64, order="C")
         peak = np.maximum(block.max(axis=1), -block.min(axis=1))
         if not np.isfinite(peak).all():
             column = start + np.isfinite(peak).argmin()
@@ -46,7 +48,7 @@ class Ramp:
     high: float
     height: float
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #a6833c8b
+# %% ../../nbs/4_library/tables/scaling.ipynb #dab05787
 _BINS, _MOST_RAMPS, _HEIGHT = 16, 1024, 0.5
 
 
@@ -60,8 +62,8 @@ def fit_ramps(x: NDArray[Any], bins: int) -> tuple[Ramp, ...]:
     if bins < 2:
         return ()
     ramps = []
-    for column in range(x.shape[1]):
-        quantiles = np.quantile(x[:, column].astype(np.float64), np.linspace(0, 1, bins + 1), method="lower")
+    for column, values in enumerate(values for block in column_blocks(x, 16) for values in block.T):
+        quantiles = np.quantile(values.astype(np.float64), np.linspace(0, 1, bins + 1), method="lower")
         cuts = np.unique(quantiles + 0.0).tolist()
         if len(cuts) > 2 and math.isfinite(cuts[-1] - cuts[0]):
             ramps += [Ramp(column, low, high, _HEIGHT) for low, high in pairwise(cuts)]
@@ -74,11 +76,11 @@ def _ramp_values(ramps: tuple[Ramp, ...], x: NDArray[Any]) -> NDArray[np.float64
     values: NDArray[np.float64] = x[:, [ramp.column for ramp in ramps]].astype(np.float64)
     return np.asarray(height * ((values - low) / (high - low)).clip(0, 1))
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #50591c15
+# %% ../../nbs/4_library/tables/scaling.ipynb #47178837
 def _scale(scaler: "Scaler", x: NDArray[Any]) -> NDArray[np.float32]:
     if x.ndim != 2 or x.shape[1] != len(scaler.mean):
         raise ValueError(f"expected an array of shape (rows, {len(scaler.mean)}), not {x.shape}")
-    out = np.empty((len(x), scaler.width), np.float32)
+    out = new_array((len(x), scaler.width), np.float32, x)
     scaled, ramps = out[:, : x.shape[1]], out[:, x.shape[1] :]
     mean, scale, clip = np.array(scaler.mean), np.array(scaler.scale), scaler.clip
     step = max(1, BLOCK_CELLS // scaler.width)
@@ -93,6 +95,8 @@ def _scale(scaler: "Scaler", x: NDArray[Any]) -> NDArray[np.float32]:
         if not good.all():
             row, column = np.argwhere(~good)[0] + (start, 0)
             raise ValueError(f"row {row}, column {column}: {x[row, column]} is not finite, or is too large")
+        release(x[part])
+        release(out[part])
     return out
 
 # %% ../../nbs/4_library/tables/scaling.ipynb #c7ad4dd7

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Member', 'log_frequencies', 'Folds', 'row_length', 'train_folds', 'Curve']
 
-# %% ../../nbs/4_library/training/cross_fitting.ipynb #b0d9f6cf
+# %% ../../nbs/4_library/training/cross_fitting.ipynb #358ea7d9
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch.nn.functional import cross_entropy, hardshrink
 from ..base.checks import check_count
 from ..base.names import check_name
 from ..base.stages import follower
+from ..base.streaming import map_blocks
 
 # %% ../../nbs/4_library/training/cross_fitting.ipynb #6fca589e
 @dataclass(frozen=True)
@@ -108,10 +110,10 @@ def _add_penalty(nets: Folds, member: Member, rows: float, out: Folds) -> None:
     out.second.add_(nets.second, alpha=member.decay / rows)
     out.gate.add_(nets.gate, alpha=member.decay / rows)
 
-# %% ../../nbs/4_library/training/cross_fitting.ipynb #2f205035
+# %% ../../nbs/4_library/training/cross_fitting.ipynb #6d32a79f
 def row_length(x: Tensor) -> float:
     """The root mean square of the rows' lengths."""
-    return float(torch.linalg.vector_norm(x, dim=1).square().mean().sqrt())
+    return float(map_blocks(partial(torch.linalg.vector_norm, dim=1), x).square().mean().sqrt())
 
 
 def _start(nets: Folds, length: float, scores: Tensor, generator: torch.Generator) -> None:

@@ -158,7 +158,7 @@ def _narrow(c: Tensor, s: Tensor, errors: Tensor, alpha: float) -> Tensor:
 
     return _minimise(cost, start, 1)
 
-# %% ../../nbs/4_library/training/number_prior.ipynb #7f40929c
+# %% ../../nbs/4_library/training/number_prior.ipynb #643237ae
 @dataclass(frozen=True, eq=False)
 class NumberLaw:
     """The `law` of a ReLU network with biases, `width` nodes and two outputs."""
@@ -185,7 +185,7 @@ def learn_numbers(
     total, rows, truth = sum(each.steps for each in for_centre + for_width), folds.scored.cpu(), y.cpu().double()
 
     centres = folds.train(for_centre, y, _CentreMisfit(), total)
-    guesses = folds.scores(centres, slice(None))[:, 0]
+    guesses = folds.scores(centres)[:, 0]
     a = _blend_centre(guesses[rows], truth[rows])
     c = guesses @ a[:-1] + a[-1]
     errors = (truth - c) / (sigma := _noise(truth - c))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shape', 'Sample', 'body_variance', 'HeadProblem', 'value_and_gradient', 'minimise']
 
-# %% ../../nbs/4_library/training/shaped_fit.ipynb #232dc50b
+# %% ../../nbs/4_library/training/shaped_fit.ipynb #6266ab81
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..base.runtime import pick_rows
+from ..base.streaming import output_for, product, scaled, whole_rows
 from ..network.shaped.posterior import LEAST_STD, apply_factor, best_shape, shaped_objective
 from .head_loss import chance_right
 
@@ -49,7 +50,7 @@ def body_variance(mean: Tensor, spread: Tensor, labels: Tensor) -> Tensor:
     own = margins.scatter(1, label, math.inf).amin(1, keepdim=True) / 2
     return (margins - own).scatter(1, label, own)
 
-# %% ../../nbs/4_library/training/shaped_fit.ipynb #2b7f8e50
+# %% ../../nbs/4_library/training/shaped_fit.ipynb #8a80aa84
 class HeadProblem:
     """The head's objective on a sample, as a function of one vector: whitened steps of the means and the log stds."""
 
@@ -57,7 +58,7 @@ class HeadProblem:
         self.sample, self.mean, self.prior_mean, self.shape = sample, mean, prior_mean, shape
         bases, rank, _ = shape.directions.shape
         flat = shape.directions.flatten(0, 1)
-        squares = (flat @ sample.features.T).square_()
+        squares = product(flat, sample.features.T).square_()
         if sample.spread is not None:
             squares.addmm_(flat.square(), sample.spread.T)
         self.squares = squares.view(bases, rank, len(sample.labels))
@@ -129,17 +130,18 @@ def minimise(function: Callable[[Tensor], Tensor], point: Tensor, steps: int, to
         point, value, gradient = point + step, new_value, new_gradient
     return point
 
-# %% ../../nbs/4_library/training/shaped_fit.ipynb #54fc8ef6
+# %% ../../nbs/4_library/training/shaped_fit.ipynb #386b3061
 def _update_basis(
     features: Tensor, weights: Tensor, directions: Tensor, curvature: Tensor, share: float
 ) -> tuple[Tensor, Tensor]:
     """The best directions and stds for `share` of the rows' G and the rest of the present one."""
     rank, weights = len(directions), weights[:, None]
-    along = features @ directions.T
-    basis = torch.linalg.qr(torch.cat([directions.T, features.T @ (weights * along)], 1)).Q
+    along = product(features, directions.T)
+    basis = torch.linalg.qr(torch.cat([directions.T, features.T @ scaled(along, weights)], 1)).Q
     old = directions @ basis  # the first columns of the basis span the present directions
-    projected = torch.cat([along @ old[:, :rank], features @ basis[:, rank:]], 1)
-    G = share * projected.T @ (weights * projected) + (1 - share) * old.T @ (curvature[:, None] * old)
+    parts = [product(along, old[:, :rank]), product(features, basis[:, rank:])]
+    projected = torch.cat(parts, 1, out=output_for(features, len(features), basis.shape[1]))
+    G = scaled(projected, share).T @ scaled(projected, weights) + (1 - share) * old.T @ (curvature[:, None] * old)
     in_basis, stds = best_shape(G, rank)
     return in_basis @ basis.T, stds
 
@@ -155,7 +157,7 @@ def update_shape(shape: Shape, features: Tensor, weights: Tensor, share: float) 
         return Shape(basis[None], stds.repeat(factors, 1))
     heaviest = weights.abs().topk(min(len(weights), max(1000, 3 * len(weights) // bases)), 0).indices.T
     found = [
-        _update_basis(features.index_select(0, rows), weights[rows, c], shape.directions[c], curvature[c], share)
+        _update_basis(whole_rows(features, rows), weights[rows, c], shape.directions[c], curvature[c], share)
         for c, rows in enumerate(heaviest)
     ]
     return Shape(*(torch.stack(parts) for parts in zip(*found, strict=True)))

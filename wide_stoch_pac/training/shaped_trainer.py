@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shaped_loss', 'ShapedTrainer', 'values_per_row']
 
-# %% ../../nbs/4_library/training/shaped_trainer.ipynb #1d0d1e3f
+# %% ../../nbs/4_library/training/shaped_trainer.ipynb #409fbef9
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from ..base.checks import check_count
+from ..base.mapped import releasing
 from ..base.names import name_of
 from ..base.precision import full_precision
 from ..base.runtime import normal_like, own_settings, torch_stream
 from ..base.stages import tracked
+from ..base.streaming import output_for, whole, whole_rows
 from ..bounds.pac_bayes import complexity
 from ..network.model import Model
 from ..network.modules.net import ModuleNet
@@ -59,7 +61,7 @@ def _errors(
         V = V + body_variance(mean, spread, labels)
     return chance_wrong(M, V, labels, fine)
 
-# %% ../../nbs/4_library/training/shaped_trainer.ipynb #7fd59d0c
+# %% ../../nbs/4_library/training/shaped_trainer.ipynb #6ec72a2e
 def _class_weights(class_weights: Tensor | None, labels: Tensor, classes: int) -> Tensor:
     """A weight for each class, scaled so that the rows' weights average 1."""
     if class_weights is None:
@@ -75,7 +77,7 @@ def shaped_loss(net: ShapedNet | ModuleNet, x: Tensor, labels: Tensor, class_wei
     """The expected 0-1 loss of Gaussian scores, by quadrature: the same every time, and no certificate."""
     generator = torch_stream("gaussian loss", 0, x.device)  # only a body of several layers draws from it
     with full_precision():
-        blocks = tracked(list(zip(x.split(_BLOCK), labels.split(_BLOCK), strict=True)), "scoring")
+        blocks = zip(tracked(x.split(_BLOCK), "scoring"), labels.split(_BLOCK), strict=True)
         errors = torch.cat([_errors(net, rows, truth, generator, fine=True) for rows, truth in blocks])
     return (errors.double() * _class_weights(class_weights, labels, net.sizes[-1])[labels]).mean().item()
 
@@ -97,13 +99,15 @@ def _chances(leads: Tensor, weights: Tensor, budget: float) -> Tensor:
         low, high = low.where(over, middle), middle.where(over, high)
     return (importance * high.exp()).clamp(min(1, max(0.01, 500 / len(leads))), 1)
 
-# %% ../../nbs/4_library/training/shaped_trainer.ipynb #596a67e7
+# %% ../../nbs/4_library/training/shaped_trainer.ipynb #f9fc53f5
 def _read(trainer: "ShapedTrainer") -> tuple[Tensor, Tensor | None, Tensor]:
     """The mean and variance of what the head reads for every row, and the root of its expected squared length."""
-    net, features, spread = trainer.net, trainer.x, None
-    if net.hidden != "none" or net.has_bias:
-        features = trainer.x.new_empty(trainer.m, net.head.mean.shape[1])
-        spread = torch.empty_like(features) if isinstance(net, ShapedNet) and net.layers else None
+    net, spread = trainer.net, None
+    if net.hidden == "none" and not net.has_bias:
+        features = whole(trainer.x)
+    else:
+        features = output_for(trainer.x, trainer.m, net.head.mean.shape[1])
+        spread = output_for(trainer.x, *features.shape) if isinstance(net, ShapedNet) and net.layers else None
         for start in tracked(range(0, trainer.m, _BLOCK // 4), "reading the hidden layer"):
             rows = slice(start, start + _BLOCK // 4)
             features[rows], variance = net.feature_moments(trainer.x[rows], trainer.generator)
@@ -124,8 +128,8 @@ def _sample(trainer: "ShapedTrainer", epoch: int, features: Tensor, spread: Tens
     chances = _chances(_leads(M, trainer._typical, labels), weights, budget)
     rows = torch.nonzero(torch.rand(trainer.m, generator=trainer.generator, device=M.device) < chances)[:, 0]
     if spread is not None:
-        spread = spread.index_select(0, rows).div_(lengths[rows].square())
-    return Sample(features.index_select(0, rows).div_(lengths[rows]), spread, labels[rows], (weights / chances)[rows])
+        spread = whole_rows(spread, rows).div_(lengths[rows].square())
+    return Sample(whole_rows(features, rows).div_(lengths[rows]), spread, labels[rows], (weights / chances)[rows])
 
 # %% ../../nbs/4_library/training/shaped_trainer.ipynb #ad79ecdc
 def _problem(head: ShapedWeights, sample: Sample, shape: Shape) -> HeadProblem:
@@ -211,7 +215,7 @@ def _head_options(lr: float | None = None, batch_size: int | None = None) -> tup
         raise ValueError(f"without stochastic hidden layers, a shaped posterior needs 0 < lr ≤ 1, not {lr}")
     return share, first_rows
 
-# %% ../../nbs/4_library/training/shaped_trainer.ipynb #58b7c9e4
+# %% ../../nbs/4_library/training/shaped_trainer.ipynb #b5376a6a
 class ShapedTrainer:
     """Minimises a bound on (x, labels), changing `net` in place. Iterate over it to run one epoch at a time.
 
@@ -274,7 +278,7 @@ class ShapedTrainer:
     def __iter__(self) -> Iterator[Epoch]:
         read = None
         for epoch in range(len(self.history), self.epochs):
-            with own_settings(), full_precision():
+            with own_settings(), full_precision(), releasing(self.x):
                 if self._body is not None and epoch:
                     read = None
                     _train_body(self._body, self.head, epoch)

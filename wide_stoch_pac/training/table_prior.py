@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TableLaw', 'TablePrior']
 
-# %% ../../nbs/2_beyond/08c_tables.ipynb #49ddc870
+# %% ../../nbs/2_beyond/08c_tables.ipynb #c06ddd8f
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +17,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from ..base.checks import check_count
+from ..base.mapped import releasing
 from ..base.precision import full_precision
 from ..base.runtime import one_blas_thread, own_settings, torch_stream
+from ..base.streaming import map_blocks
 from ..network.priors import Law
 from .calibration import log_weights
 from wide_stoch_pac.training.cross_fitting import (
@@ -158,7 +160,7 @@ def law_around(network: PlainNetwork, x: Tensor, noise: float = 0.1) -> Law:
         "1.bias": (network.second_bias.float(), noise),
     }
 
-# %% ../../nbs/2_beyond/08c_tables.ipynb #e99d26d9
+# %% ../../nbs/2_beyond/08c_tables.ipynb #a3640824
 class CrossFit:
     """The folds of the rows x, and the sample of them that is `scored`, on which any members can be trained."""
 
@@ -166,8 +168,10 @@ class CrossFit:
         if x.ndim != 2 or len(x) < 2 or labels.shape != x.shape[:1]:
             raise ValueError(f"a prior for tables needs at least 2 rows of features, each with a label, not {x.shape}")
         self.outputs, self.generator = outputs, torch_stream("table prior", seed, x.device)
-        self.fold, self.centre = assign_folds(labels, self.generator, groups), x.mean(0)
-        self.x, self.batch_size = x - self.centre, round(256 * min(table_growth(len(x)), 4))
+        with releasing(x):
+            self.fold, self.centre = assign_folds(labels, self.generator, groups), x.mean(0).to(x.device)
+        self.x = map_blocks(lambda rows: rows - self.centre, x)
+        self.batch_size = round(256 * min(table_growth(len(x)), 4))
         order = torch.randperm(len(x), generator=self.generator, device=x.device)
         self.scored = order[: min(20_000, 4_000_000 // outputs)].sort().values  # enough rows to choose the blend
         self.worth = 1.0 if groups is None else math.sqrt(len(groups.unique()) / len(x))
@@ -190,10 +194,11 @@ class CrossFit:
             self.curves += (log.curve(),)
         return trained
 
-    def scores(self, trained: list[Folds], rows: Tensor | slice) -> Tensor:
-        """These rows' out-of-fold scores, of shape (rows, outputs, members), in double precision on the CPU."""
+    def scores(self, trained: list[Folds], rows: Tensor | None = None) -> Tensor:
+        """These rows' out-of-fold scores, or every row's, as (rows, outputs, members) in float64 on the CPU."""
+        x, fold = (self.x, self.fold) if rows is None else (self.x[rows], self.fold[rows])
         with full_precision():
-            return torch.stack([out_of_fold(nets, self.x[rows], self.fold[rows]) for nets in trained], 2).cpu().double()
+            return torch.stack([out_of_fold(nets, x, fold) for nets in trained], 2).cpu().double()
 
 # %% ../../nbs/2_beyond/08c_tables.ipynb #12e99d96
 @dataclass(frozen=True, eq=False)

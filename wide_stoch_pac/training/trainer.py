@@ -197,7 +197,7 @@ class Trainer:
             self.history.append(self._run_epoch(epoch))
             yield self.history[-1]
 
-# %% ../../nbs/4_library/training/trainer.ipynb #f81cdafe
+# %% ../../nbs/4_library/training/trainer.ipynb #7c7349b6
 @own_settings()
 def gaussian_loss(
     net: Model, x: Tensor, labels: Tensor, *, seed: int = 0, class_weights: Tensor | None = None
@@ -205,8 +205,8 @@ def gaussian_loss(
     """The paper's "G Loss": the expected 0-1 loss on (x, labels) if the output were exactly Gaussian."""
     x = net.rows(x)
     loss, generator = ZeroOne(samples=64), torch_stream("gaussian loss", seed, x.device)
-    batches = list(zip(x.split(500), labels.split(500), strict=True))
+    batches = zip(tracked(x.split(500), "scoring"), labels.split(500), strict=True)
     with torch.no_grad():
-        parts = [loss(net, *batch, generator) for batch in tracked(batches, "scoring")]
+        parts = [loss(net, *batch, generator) for batch in batches]
     each = torch.cat(parts).double()
     return (each if class_weights is None else each * class_weights[labels]).mean().item()
