@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #cac724a7
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #43f6d758
 import hashlib
 import sys
 import sysconfig
@@ -22,9 +22,10 @@ from torch import Tensor
 
 from ..base.files import is_system_file
 from ..data.inputs import is_frame
+from ..data.texts import FILE
 from ..pictures.collection import Pictures
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #e7e4959a
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #970b55fb
 @cache
 def _is_installed(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
@@ -48,8 +49,12 @@ def _parts_of_function(function: FunctionType) -> Iterator[object]:
     if _is_installed(function.__module__):
         yield function.__module__, function.__qualname__
     else:
-        used = _names_in(function.__code__) & function.__globals__.keys()
-        yield function.__code__, {name: function.__globals__[name] for name in used}
+        names = sorted(_names_in(function.__code__))
+        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        yield function.__code__, used
+        for each in used.values():
+            if isinstance(each, ModuleType) and not _is_installed(each.__name__):
+                yield {name: vars(each)[name] for name in names if name in vars(each)}
 
 
 def _parts_of_class(kind: type) -> Iterator[object]:
@@ -95,7 +100,7 @@ def _parts_of_series(column: Any) -> Iterator[object]:
     yield column.name, str(column.dtype), getattr(column.dtype, "categories", None)
     yield column.to_numpy()
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #888d17e7
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #2752735d
 def _pickled_parts(value: Any) -> Iterator[object]:
     try:
         reduced = value.__reduce_ex__(4)
@@ -112,6 +117,7 @@ def _parts(value: Any) -> Iterator[object]:
         yield from _parts_of_array(value.to_dense() if isinstance(value, Tensor) else value)
     elif is_frame(value):
         yield from (column for _, column in value.items())
+        yield value.index.name == FILE and list(value.index)  # the names of text files may give their groups
     elif isinstance(value, getattr(sys.modules.get("pandas"), "Series", ())):
         yield from _parts_of_series(value)
     elif isinstance(value, Pictures):
@@ -127,8 +133,6 @@ def _parts(value: Any) -> Iterator[object]:
         yield from _parts_of_class(value)
     elif isinstance(value, ModuleType):
         yield value.__name__
-    elif type(value) is dict:
-        yield from sorted(value.items(), key=lambda item: content_digest(item[0]))
     elif isinstance(value, Mapping):  # whose order may matter, as that of a module's layers does
         yield from value.items()
     elif isinstance(value, Set):

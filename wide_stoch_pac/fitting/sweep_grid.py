@@ -26,7 +26,7 @@ from .sweep_workers import failure_of
 from ..guarantees import Guarantee
 from ..guarantees.request import describe
 
-# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #6f8ed8a7
+# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #0114808a
 def _fresh_weights(options: Mapping[str, Any]) -> set[int]:
     if not isinstance(model := options.get("model"), nn.Module) or options.get("pretrained"):
         return set()
@@ -45,7 +45,7 @@ def _key(options: Mapping[str, Any], origin: object, known: dict[tuple[int, bool
                 is_folder = name == "backbone" and os.path.isdir(os.path.expanduser(str(value)))
                 known[place] = content_digest(Path(value) if is_folder else value, fresh if place[1] else set())
             digests[name] = known[place]
-    return content_digest((digests, origin))[:16]
+    return content_digest((sorted(digests.items()), origin))[:16]
 
 # %% ../../nbs/4_library/fitting/sweep_grid.ipynb #98f0be5b
 def _shown(value: Any) -> Any:

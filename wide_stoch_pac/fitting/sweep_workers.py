@@ -49,7 +49,7 @@ def files_under(folder: Path) -> dict[str, bytes]:
     """The content of each file in a worker's folder, by name. Empty if there is no such folder."""
     return {file.name: file.read_bytes() for file in folder.glob("*")}
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #e7a9d333
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #1f9e2a59
 _WARNINGS: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
@@ -72,12 +72,15 @@ class _ProcessSettings:
         self._lock, self._inside, self._undo, self._usual = threading.Lock(), 0, ExitStack(), 1
 
     @contextmanager
-    def held(self, threads: int | None) -> Iterator[None]:
+    def held(self, threads: int | None, quiet: bool) -> Iterator[None]:
         with self._lock:
             before = torch.get_num_threads()  # a thread's first call sets its number, so that must precede ours
             if not self._inside:
                 self._usual = before
                 _gather_warnings(self._undo)
+                if quiet and "TQDM_DISABLE" not in os.environ:  # several processes' bars would collide
+                    os.environ["TQDM_DISABLE"] = "1"
+                    self._undo.callback(os.environ.pop, "TQDM_DISABLE", None)
                 self._undo.enter_context(threadpool_limits(threads, "blas"))
             if threads is not None:
                 torch.set_num_threads(threads)  # which each thread must do for itself
@@ -95,7 +98,7 @@ class _ProcessSettings:
 
 _PROCESS = _ProcessSettings()
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #d704d8b4
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #eeb838b6
 @dataclass(frozen=True, eq=False)
 class Job:
     """`work(shared, item)` for each of the `items`, on this many `threads`, or on all if that is None."""
@@ -105,6 +108,7 @@ class Job:
     items: Sequence[Any]
     threads: int | None = 1
     directory: str | None = field(default_factory=os.getcwd)
+    caller: int = field(default_factory=os.getpid)
 
 
 def do_item(job: Job, index: int) -> Outcome:
@@ -114,7 +118,7 @@ def do_item(job: Job, index: int) -> Outcome:
     value, error, start, raised = None, None, time.perf_counter(), list[str]()
     token = _WARNINGS.set(raised)
     try:
-        with _PROCESS.held(job.threads):
+        with _PROCESS.held(job.threads, quiet=os.getpid() != job.caller):
             value = job.work(job.shared, job.items[index])
     except Exception as caught:
         error = caught
