@@ -137,7 +137,7 @@ def _as_texts(x: Any, labelled: bool) -> "Examples | None":
         warn(f"Took strings such as {items[0]!r} for texts. To read the files of those names, pass pathlib.Paths.")
     return texts_frame(items)
 
-# %% ../../nbs/4_library/data/adapters.ipynb #a3f0309a
+# %% ../../nbs/4_library/data/adapters.ipynb #b558c6d6
 @dataclass(frozen=True)
 class TableAdapter(Adapter):
     """A frame of the training columns, read by the `schema` if there is one."""
@@ -174,6 +174,8 @@ class TableAdapter(Adapter):
     def conform(self, x: Examples) -> Examples:
         from pandas import DataFrame
 
+        from wide_stoch_pac.tables.table_cells import names_of
+
         if self.encoder.featurisers and not is_frame(x):
             wanted = "a list of strings" if self.encoder.takes_texts else "a DataFrame with its columns"
             raise ValueError(f"the run reads text, so it needs {wanted}")
@@ -182,8 +184,10 @@ class TableAdapter(Adapter):
         read = x if self.schema is None else self.schema.applied(x)
         if isinstance(read, Tensor):
             return DataFrame(as_numbers(read, self.shape).cpu().double().numpy(), columns=self.encoder.columns)
+        if tuple(names := names_of(read)) == self.encoder.columns:
+            return read.copy(deep=False)
         order = {name: place for place, name in enumerate(self.encoder.columns)}
-        places = [(order[name], i) for i, name in enumerate(map(str, read.columns)) if name in order]
+        places = [(order[name], i) for i, name in enumerate(names) if name in order]
         return read.iloc[:, [i for _, i in sorted(places)]]
 
     def numbers(self, x: Examples, device: str | torch.device = "cpu") -> Tensor:

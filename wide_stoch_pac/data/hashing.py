@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Hashes', 'row_hashes', 'fingerprint', 'measurement_hashes']
 
-# %% ../../nbs/4_library/data/hashing.ipynb #acb40e24
+# %% ../../nbs/4_library/data/hashing.ipynb #cb44d860
 import hashlib
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,12 +29,15 @@ from ..features.lazy_examples import LazyExamples
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# %% ../../nbs/4_library/data/hashing.ipynb #4d58f632
+# %% ../../nbs/4_library/data/hashing.ipynb #e3b1e766
 Hashes = NDArray[np.int64]
 
 
 def _digests(rows: Iterable[Any]) -> Hashes:
-    return np.frombuffer(b"".join([hashlib.sha256(row).digest() for row in rows]), "<i8")[::4].copy()
+    digests, found = (hashlib.sha256(row).digest() for row in rows), bytearray()
+    while block := b"".join(islice(digests, 1024)):
+        found += np.frombuffer(block, "<i8")[::4].tobytes()
+    return np.frombuffer(found, "<i8").copy()
 
 
 def _row_bytes(rows: NDArray[Any]) -> list[bytes]:
@@ -44,7 +49,7 @@ def _blocks(x: Tensor, dtype: torch.dtype) -> Iterator[NDArray[Any]]:
     for block in tracked(streamed(x).split(1024), "fingerprinting the rows"):
         yield (block.flatten(1).to("cpu", dtype) + 0.0).contiguous().numpy()  # adding 0 turns −0 into 0
 
-# %% ../../nbs/4_library/data/hashing.ipynb #b827510c
+# %% ../../nbs/4_library/data/hashing.ipynb #621a1ad1
 def _cells(frame: "DataFrame") -> tuple[NDArray[np.float64], list[str]]:
     from wide_stoch_pac.tables.encoding import canonical_cells  # only tables need pandas
 
@@ -53,20 +58,26 @@ def _cells(frame: "DataFrame") -> tuple[NDArray[np.float64], list[str]]:
     return np.asarray(numbers, np.float64), text
 
 
+def _cell_blocks(frame: "DataFrame") -> Iterator[tuple[NDArray[np.float64], list[str]]]:
+    from wide_stoch_pac.tables.encoding import canonical_blocks
+
+    return canonical_blocks(frame)
+
+
 def _table_hashes(numbers: NDArray[np.float64], text: Sequence[str]) -> Hashes:
     with np.errstate(over="ignore"):
         rounded = numbers.astype("<f4")
     rounded += np.float32(0)
-    return _digests(row + words.encode() for row, words in zip(_row_bytes(rounded), text, strict=True))
+    return _digests(map(operator.add, _row_bytes(rounded), map(str.encode, text)))
 
-# %% ../../nbs/4_library/data/hashing.ipynb #ae086f96
+# %% ../../nbs/4_library/data/hashing.ipynb #84e14e9d
 def row_hashes(x: Examples) -> Hashes:
     """The first eight bytes of each row's SHA-256 digest."""
     if isinstance(x, LazyExamples):
         return np.asarray(x.hashes()[0])
     if isinstance(x, Tensor):
         return _digests(row for block in _blocks(x, torch.float32) for row in block)
-    return _table_hashes(*_cells(x))
+    return np.concatenate([_table_hashes(*block) for block in _cell_blocks(x)])
 
 
 def fingerprint(hashes: Hashes, labels: Tensor, classes: Sequence[object]) -> str:
@@ -74,27 +85,28 @@ def fingerprint(hashes: Hashes, labels: Tensor, classes: Sequence[object]) -> st
     rows, indices = hashes.astype("<i8").tobytes(), labels.cpu().numpy().astype("<i8").tobytes()
     return hashlib.sha256(rows + indices + "\n".join(map(str, classes)).encode()).hexdigest()
 
-# %% ../../nbs/4_library/data/hashing.ipynb #f361e89d
+# %% ../../nbs/4_library/data/hashing.ipynb #2bab6a89
 def _exact_hashes(numbers: Tensor) -> Hashes:
-    def rows() -> Iterator[bytes]:
-        for block in _blocks(numbers, torch.float64):
-            with np.errstate(over="ignore"):
-                rounded = block.astype("<f4")
-            lossless = ((rounded == block) | np.isnan(block)).all(1)
-            found = _row_bytes(block)
-            for row, short in zip(np.flatnonzero(lossless).tolist(), _row_bytes(rounded[lossless]), strict=True):
-                found[row] = short
-            yield from found
+    def rows(block: NDArray[np.float64]) -> list[bytes]:
+        with np.errstate(over="ignore"):
+            rounded = block.astype("<f4")
+        lossless = ((rounded == block) | np.isnan(block)).all(1)
+        if lossless.all():
+            return _row_bytes(rounded)
+        found = _row_bytes(block)
+        for row, short in zip(np.flatnonzero(lossless).tolist(), _row_bytes(rounded[lossless]), strict=True):
+            found[row] = short
+        return found
 
-    return _digests(rows())
+    return _digests(chain.from_iterable(map(rows, _blocks(numbers, torch.float64))))
 
 
 def _in_own_order(frame: "DataFrame", by_name: NDArray[np.float64]) -> Tensor:
-    names = list(map(str, frame.columns))
+    names = list(map(str, frame.columns.to_numpy(object)))
     place = {name: index for index, name in enumerate(sorted(names))}
     return torch.from_numpy(by_name.take([place[name] for name in names], axis=1))
 
-# %% ../../nbs/4_library/data/hashing.ipynb #73c6cccd
+# %% ../../nbs/4_library/data/hashing.ipynb #71103a0c
 def _spelling_hashes(frame: "DataFrame") -> Hashes | None:
     from wide_stoch_pac.tables.cells import is_free_text, trim
 
@@ -114,9 +126,9 @@ class RowHashes:
     @classmethod
     def of(cls, x: Examples) -> "RowHashes":
         if is_frame(x):
-            numbers, text = _cells(x)
-            exact = _exact_hashes(_in_own_order(x, numbers))
-            return cls(_table_hashes(numbers, text), exact, spelling=_spelling_hashes(x))
+            both = [(_table_hashes(*block), _exact_hashes(_in_own_order(x, block[0]))) for block in _cell_blocks(x)]
+            rounded, exact = np.concatenate(both, axis=1)
+            return cls(rounded, exact, spelling=_spelling_hashes(x))
         rounded = row_hashes(x)
         if isinstance(x, LazyExamples):
             return cls(rounded, rounded, x.unrounded_hashes())

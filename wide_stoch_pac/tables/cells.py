@@ -159,7 +159,7 @@ def is_free_text(column: Series) -> bool:
     """Has this column been read as free text?"""
     return column.dtype == object and len(column) > 0 and isinstance(column.iloc[0], FreeText)
 
-# %% ../../nbs/4_library/tables/cells.ipynb #d35e170e
+# %% ../../nbs/4_library/tables/cells.ipynb #f6277553
 @dataclass(frozen=True, eq=False)
 class Cells:
     """A column's `numbers`, with NaN where there is none, and each row's place among its `words`, or −1."""
@@ -207,7 +207,8 @@ class Cells:
 
     def categories(self) -> tuple[Codes, list[str | None]]:
         """Each row's place among the categories, and their names. The last is None, for a gap, which may not occur."""
-        numeric = ~np.isnan(self.numbers)
+        numeric = np.flatnonzero(self.codes < 0)
+        numeric = numeric[~np.isnan(self.numbers[numeric])]
         values, places = np.unique(self.numbers[numeric], return_inverse=True)
         names = [*self.words, *map(format_number, values.tolist()), None]
         codes = np.where(self.codes < 0, len(names) - 1, self.codes)

@@ -98,7 +98,21 @@ def split_record(record: str) -> list[str]:
     """The trimmed cells of a record."""
     return [trim(cell) for cell in record.split(JOIN)]
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #3072c611
+# %% ../../nbs/4_library/tables/csv_files.ipynb #b3ed7adb
+def _quoted_record(number: int, line: str, later: Iterator[tuple[int, str]], spaced: Any) -> str:
+    """The record that starts on this line. It may run on into `later` ones."""
+    try:
+        reader = csv.reader((line + "\n", "\n"), spaced)
+        cells = next(reader)
+        if reader.line_num > 1:
+            source, again = tee(text + "\n" for text in chain([line], (text for _, text in later), [""]))
+            cells = next(csv.reader(source, spaced))
+            next(csv.reader(again, spaced, strict=True))
+    except csv.Error:
+        raise ValueError(f"line {number} opens a quotation mark that is not properly closed") from None
+    return JOIN.join(cells)
+
+
 def read_records(lines: Iterable[str], sep: str, blank: bool = False) -> Iterator[tuple[int, str]]:
     """Each row, with the number of the line on which it starts. Blank rows are skipped unless asked for."""
     spaced = csv.reader((), delimiter=sep, skipinitialspace=True).dialect
@@ -107,22 +121,14 @@ def read_records(lines: Iterable[str], sep: str, blank: bool = False) -> Iterato
         if sep == " ":
             line = line.strip()
         if '"' in line:
-            later_lines = (later for _, later in numbered)  # a quoted cell may run on into these
-            source, again = tee(text + "\n" for text in chain([line], later_lines, [""]))
-            try:
-                reader = csv.reader(source, spaced)
-                record = JOIN.join(next(reader))
-                if reader.line_num > 1:
-                    next(csv.reader(again, spaced, strict=True))
-            except csv.Error:
-                raise ValueError(f"line {number} opens a quotation mark that is not properly closed") from None
+            record = _quoted_record(number, line, numbered, spaced)
         else:
             record = JOIN.join(line.split()) if sep == " " else line.replace(sep, JOIN)
         if blank or not is_blank(record):
             yield number, record
 
 
-def swallowed_rows(rows: Rows, sep: str) -> Iterator[str]:
+def swallowed_rows(rows: Iterable[tuple[int, str]], sep: str) -> Iterator[str]:
     """A note on each record of several lines, each of which would do as a row by itself."""
     for number, record in rows:
         if "\n" in record:
@@ -178,29 +184,34 @@ def find_separator(lines: list[str], sep: str | None, notes: list[str], usual: s
         raise ValueError(f"{option('sep')} must be {allowed}, not {sep!r}")
     return sep
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #15529e9f
-def _read_csv(records: Sequence[str], numbers: Collection[int], texts: Collection[int], decimal: str) -> pd.DataFrame:
-    if not numbers and not texts:
+# %% ../../nbs/4_library/tables/csv_files.ipynb #9585da2a
+def _read_csv(
+    records: Sequence[str], numbers: Collection[int], words: Collection[int], texts: Collection[int], decimal: str
+) -> pd.DataFrame:
+    if not (places := [*numbers, *words, *texts]):
         return pd.DataFrame()
-    source = io.BytesIO()
+    source, spaced = io.BytesIO(), False
     for top in range(0, len(records), 1024):
-        source.write(f"{JOIN}\x1e".join([*records[top : top + 1024], ""]).encode())
+        block = f"{JOIN}\x1e".join([*records[top : top + 1024], ""]).encode()
+        codes = np.frombuffer(b"\x1e" + block, np.uint8)
+        spaced = spaced or bool(((codes[1:] == ord(" ")) & (codes[:-1] < ord(" "))).any())  # may one start a cell?
+        source.write(block)
     source.seek(0)
     options: dict[str, Any] = {"sep": JOIN, "lineterminator": "\x1e", "quoting": csv.QUOTE_NONE, "decimal": decimal}
-    options |= {"header": None, "skip_blank_lines": False, "skipinitialspace": True, "keep_default_na": False}
+    options |= {"header": None, "skip_blank_lines": False, "skipinitialspace": spaced, "keep_default_na": False}
     options |= {"na_values": dict.fromkeys(numbers, MISSING_NUMBER), "dtype": dict.fromkeys(texts, object)}
     if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):
         options["float_precision"] = "round_trip"  # later versions always round correctly
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are read again as text
-        frame: pd.DataFrame = pd.read_csv(source, usecols=[*numbers, *texts], **options)
+        frame: pd.DataFrame = pd.read_csv(source, usecols=places, **options)
     return frame
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #3af6e9e3
-def _starts_with_words(cells: list[str]) -> bool:
-    """Is it plain from its first cells that pandas could not read a column as numbers?"""
+# %% ../../nbs/4_library/tables/csv_files.ipynb #7bc6b9a8
+def _first_words(cells: list[str]) -> set[str]:
+    """Those of a column's first cells, in lower case, which show that pandas could not read it as numbers."""
     filled = [cell for cell in cells if cell.strip() not in MISSING_NUMBER and "inf" not in cell.lower()]
-    return any(re.search(r"[^\d\seE.,+-]|\d-", cell) for cell in filled)
+    return {cell.strip().lower() for cell in filled if re.search(r"[^\d\seE.,+-]|\d-", cell)}
 
 
 def parse_columns(
@@ -208,10 +219,14 @@ def parse_columns(
 ) -> dict[int, Series]:
     """The columns at `places`, as numbers if they can be, but for `texts`. The spellings of gaps join `markers`."""
     first = [record.split(JOIN) for record in records[:5]]
-    tried = {place for place in places if place not in texts and not _starts_with_words([row[place] for row in first])}
-    parsed = _read_csv(records, tried, set(places) - tried, decimal)
+    found = {place: _first_words([row[place] for row in first]) for place in places}
+    tried = {place for place in places if place not in texts and not found[place]}
+    words = {place for place in places if found[place] - {"true", "false"}}
+    parsed = _read_csv(records, tried, words, set(places) - tried - words, decimal)
     numeric = sorted(place for place in tried if parsed[place].dtype.kind in "iuf")
-    again = _read_csv(records, (), tried.difference(numeric), ".")
+    mixed = {place for place in words if pd.api.types.infer_dtype(parsed[place], skipna=False) != "string"}
+    mixed |= {place for place in words - mixed if parsed[place].hasnans}
+    again = _read_csv(records, (), (), tried.difference(numeric) | mixed, ".")
     gaps = parsed[numeric].isna().to_numpy()
     rows = np.flatnonzero(gaps.any(1))
     for row in rows[:: len(rows) // 5000 + 1].tolist():  # up to 5,000 rows, spread through the file

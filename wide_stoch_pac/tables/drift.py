@@ -5,23 +5,33 @@
 # %% auto #0
 __all__ = ['describe_drift']
 
-# %% ../../nbs/4_library/tables/drift.ipynb #21295a8a
+# %% ../../nbs/4_library/tables/drift.ipynb #9438d576
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, cast
+
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy.special import betainc
 
 from wide_stoch_pac.tables.cells import Cells, spelling_key
-from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, TableEncoder
+from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, Rule, TableEncoder, find_places
 from wide_stoch_pac.tables.messages import quoted
+from wide_stoch_pac.tables.table_cells import read_categories, read_numbers
 from wide_stoch_pac.tables.value_formats import MISSING
 
-# %% ../../nbs/4_library/tables/drift.ipynb #41bfab35
+# %% ../../nbs/4_library/tables/drift.ipynb #a194bb50
+def _old_range(rule: NumericRule) -> tuple[float, float]:
+    return rule.span or (rule.scaler.mean[0] - 5 * rule.scaler.scale[0], rule.scaler.mean[0] + 5 * rule.scaler.scale[0])
+
+
 def _number_drift(rule: NumericRule, cells: Cells) -> str | None:
     numbers = cells.numbers[~np.isnan(cells.numbers)]
     if rule.fill is None or not len(numbers):
         return None
     (mean,), (scale,) = rule.scaler.mean, rule.scaler.scale
-    low, high = rule.span or (mean - 5 * scale, mean + 5 * scale)
+    low, high = _old_range(rule)
     reach = high - low if rule.span else 0.0
     with np.errstate(over="ignore", invalid="ignore"):
         far = ((numbers < low - reach) | (numbers > high + reach)) & (np.abs(numbers - mean) > 5 * scale)
@@ -51,33 +61,67 @@ def _category_drift(rule: CategoricalRule, cells: Cells) -> str | None:
     example = quoted(respelt or ranked[0]) + hint
     return f"{unseen.sum():,} of {counts.sum():,} values, such as {example}, were not seen in training"
 
-# %% ../../nbs/4_library/tables/drift.ipynb #17c83c3a
+# %% ../../nbs/4_library/tables/drift.ipynb #880c647d
 _GAPS_TO_PANDAS = MISSING | {"None"}
+_CHANCE, _LEAST_LOSS = 1e-3, 0.02
 
 
-def _gap_drift(rule: NumericRule | CategoricalRule, cells: Cells) -> str | None:
+def _gap_drift(rule: Rule, cells: Cells) -> str | None:
     empty, rows = int(cells.gaps.sum()), len(cells.gaps)
     if not empty or (rule.marks_gaps and rule.gap_share is None):
         return None
     old = rule.gap_share or 0.0
     known = rule.categories if isinstance(rule, CategoricalRule) else ()
     lost = [name for name in known if name in _GAPS_TO_PANDAS and name not in cells.words]
-    allowed = old + (1 - old) * (0.02 if lost else 0.2)
-    surprising = betainc(empty, rows - empty + 1, allowed) < 1e-3  # P(Binomial(rows, allowed) ≥ empty)
+    allowed = old + (1 - old) * (_LEAST_LOSS if lost else 0.2)
+    surprising = betainc(empty, rows - empty + 1, allowed) < _CHANCE  # P(Binomial(rows, allowed) ≥ empty)
     if not (surprising or (old == 0 and rows >= 10 and empty > rows / 2)):
         return None
     before = f"{100 * old:.3g}% were" if old else "none was"
     hint = f"; the category {lost[0]!r} is gone, and pandas reads that word as a gap" if lost else ""
     return f"{empty:,} of {rows:,} cells are empty, and in training {before}{hint}"
 
-# %% ../../nbs/4_library/tables/drift.ipynb #a7d923cc
+# %% ../../nbs/4_library/tables/drift.ipynb #ad09f01d
+def _many_gaps(rules: Sequence[Rule], gaps: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    empty, rows, old = gaps.sum(1), gaps.shape[1], np.array([rule.gap_share or 0.0 for rule in rules])
+    return np.asarray((empty > 0) & (betainc(empty, rows - empty + 1, old + (1 - old) * _LEAST_LOSS) < _CHANCE))
+
+
+def _suspect_numbers(rules: Sequence[NumericRule], frame: pd.DataFrame, places: Sequence[int]) -> NDArray[np.bool_]:
+    numbers, rows = read_numbers(frame, places)[0], len(frame)
+    least, most = np.fmin.reduce(numbers, 1), np.fmax.reduce(numbers, 1)
+    low, high = np.array(list(zip(*map(_old_range, rules), strict=True)))
+    suspect = (least < low) | (most > high) | _many_gaps(rules, np.isnan(numbers))
+    if rows >= 20:
+        with np.errstate(over="ignore"):
+            suspect |= most - least <= np.array([rule.scaler.scale[0] for rule in rules]) / 100 * np.sqrt(2 * rows)
+    return np.asarray(suspect)
+
+
+def _suspect_categories(
+    rules: Sequence[CategoricalRule], frame: pd.DataFrame, places: Sequence[int]
+) -> NDArray[np.bool_]:
+    gap, unseen = -2, -1
+    found = read_categories(frame, places, [lambda name, r=r: gap if name is None else r._place(name) for r in rules])
+    return np.asarray((found == unseen).any(1) | _many_gaps(rules, found == gap))
+
+# %% ../../nbs/4_library/tables/drift.ipynb #defc5723
+def _suspects(rules: Sequence[object], frame: pd.DataFrame, places: Sequence[int]) -> list[int]:
+    """The positions of the rules that may find something. New free text is unseen as a matter of course."""
+    found: list[int] = []
+    screens: dict[type, Any] = {NumericRule: _suspect_numbers, CategoricalRule: _suspect_categories}
+    for kind, screen in screens.items():
+        if len(frame) and (own := [column for column, rule in enumerate(rules) if isinstance(rule, kind)]):
+            found += compress(own, screen([rules[c] for c in own], frame, [places[c] for c in own]).tolist())
+    return sorted(found)
+
+# %% ../../nbs/4_library/tables/drift.ipynb #21227c6c
 def describe_drift(encoder: TableEncoder, frame: pd.DataFrame) -> str | None:
     """A warning that names each column, up to ten, in which the frame is unlike the encoder's rows."""
-    found = []
-    for name, rule, column in encoder.paired(frame):
-        if not isinstance(rule, NumericRule | CategoricalRule):  # new texts are unseen as a matter of course
-            continue
-        cells = Cells.of(column, categorical=isinstance(rule, CategoricalRule))
+    found, places = [], find_places(frame, encoder.columns)
+    for column in _suspects(encoder._rules, frame, places):
+        name, rule = encoder.columns[column], cast(Rule, encoder._rules[column])
+        cells = Cells.of(frame.iloc[:, places[column]], categorical=isinstance(rule, CategoricalRule))
         change = _number_drift(rule, cells) if isinstance(rule, NumericRule) else _category_drift(rule, cells)
         if change := change or _gap_drift(rule, cells):
             found.append(f"In column {name!r}, {change}.")

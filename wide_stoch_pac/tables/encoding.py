@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['Rule', 'NumericRule', 'CategoricalRule', 'TableEncoder', 'canonical_cells']
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #d2a648af
+# %% ../../nbs/4_library/tables/encoding.ipynb #667271b5
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
-from wide_stoch_pac.tables.cells import Cells, Series, cell_error, is_categorical, is_free_text, lower_case
+from wide_stoch_pac.base.stages import tracked
+from wide_stoch_pac.tables.cells import Cells, Series, cell_error, is_categorical, is_free_text, lower_case, texts_of
 from wide_stoch_pac.tables.messages import listed, option, quoted
-from wide_stoch_pac.tables.scaling import BLOCK_CELLS, Scaler, fit_ramps, is_finite_number, ramp_bins
+from wide_stoch_pac.tables.scaling import PickledByFields, Scaler, fit_ramps, is_finite_number, join_scalers, ramp_bins
+from wide_stoch_pac.tables.table_cells import names_of, read_categories, read_numbers
 from wide_stoch_pac.tables.text_rule import TextRule
 from wide_stoch_pac.text.featurisers import Device, Featuriser, NgramFeatures, TextFitting
 
@@ -68,9 +71,9 @@ class NumericRule:
         remembered = {"span": self.span and list(self.span), "gap_share": self.gap_share}
         return saved | {key: value for key, value in remembered.items() if value is not None}
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #45da0b65
+# %% ../../nbs/4_library/tables/encoding.ipynb #7e512e7d
 @dataclass(frozen=True)
-class CategoricalRule:
+class CategoricalRule(PickledByFields):
     """A column with one feature for each of its categories, among which None stands for a gap."""
 
     categories: tuple[str | None, ...]
@@ -86,14 +89,19 @@ class CategoricalRule:
     def marks_gaps(self) -> bool:
         return None in self.categories
 
+    def _key(self, name: str | None) -> str | None:
+        return lower_case(name) if name and self.any_case else name
+
+    @cached_property
+    def _known(self) -> dict[str | None, int]:
+        return {self._key(name): place for place, name in enumerate(self.categories)}
+
+    def _place(self, name: str | None) -> int:
+        return self._known.get(self._key(name), -1)
+
     def places(self, names: Sequence[str | None]) -> NDArray[np.intp]:
         """The feature that each name sets, or −1."""
-
-        def key(name: str | None) -> str | None:
-            return lower_case(name) if name and self.any_case else name
-
-        known = {key(name): place for place, name in enumerate(self.categories)}
-        return np.array([known.get(key(name), -1) for name in names], np.intp)
+        return np.array(list(map(self._place, names)), np.intp)
 
     def chosen(self, column: Series) -> NDArray[np.int32]:
         """The feature that each row sets, or −1."""
@@ -178,23 +186,78 @@ def _load_column(saved: object) -> tuple[str, Rule | TextRule]:
                 return name, _with_statistics(rule, rest)
     raise ValueError("the saved encoding is damaged: a column needs a name, and its categories or its scaling")
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #70536483
-def _by_name(frame: pd.DataFrame, wanted: tuple[str, ...] | None = None) -> dict[str, Series]:
-    """The wanted columns, or all of them, under their names as text."""
-    counts = Counter(map(str, frame.columns))
-    wanted = wanted or tuple(counts)
-    if not wanted:
+# %% ../../nbs/4_library/tables/encoding.ipynb #e00c98fd
+def find_places(frame: pd.DataFrame, wanted: Sequence[str] = ()) -> list[int]:
+    """Where in the frame each of the wanted columns is, or each of its own."""
+    names = names_of(frame)
+    if not (wanted := wanted or names):
         raise ValueError("the table has no columns of features")
-    if absent := [name for name in wanted if name not in counts]:
+    places = dict(zip(names, range(len(names)), strict=True))
+    if absent := [name for name in wanted if name not in places]:
         raise ValueError(f"the table lacks columns that were used in training: {listed(absent)}")
-    if repeated := [name for name in wanted if counts[name] > 1]:
-        raise ValueError(f"more than one column is named {repeated[0]!r}; give each its own name")
-    columns = {str(name): column for name, column in frame.items()}
-    return {name: columns[name] for name in wanted}
+    if len(places) < len(names):
+        counts = Counter(names)
+        if repeated := [name for name in wanted if counts[name] > 1]:
+            raise ValueError(f"more than one column is named {repeated[0]!r}; give each its own name")
+    return list(map(places.__getitem__, wanted))
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #1d6b820e
+
+def _by_name(frame: pd.DataFrame, wanted: Sequence[str] = ()) -> dict[str, Series]:
+    """The wanted columns, or all of them, under their names as text."""
+    names, columns = names_of(frame), [column for _, column in frame.items()]
+    return {names[place]: columns[place] for place in find_places(frame, wanted)}
+
+# %% ../../nbs/4_library/tables/encoding.ipynb #be9f6e8c
+class _NumericRules:
+    """The rules of numeric columns whose scalers share a clip."""
+
+    def __init__(self, rules: Mapping[int, NumericRule], starts: Sequence[int]) -> None:
+        self.columns, self.scaler = list(rules), join_scalers([rule.scaler for rule in rules.values()])
+        self.fill = np.array([rule.fill for rule in rules.values()], np.float64) + 0.0  # None becomes NaN
+        self.unfitted, self.marked = np.isnan(self.fill), np.flatnonzero([rule.marks_gaps for rule in rules.values()])
+        ramps = [starts[column] + step for column, rule in rules.items() for step in range(1, rule.scaler.width)]
+        self.scaled = np.array([*(starts[column] for column in rules), *ramps])
+        self.marks = np.array([starts[column + 1] - 1 for column in rules])[self.marked]
+
+    def read(self, frame: pd.DataFrame, places: Sequence[int]) -> NDArray[Any]:
+        numbers, has_text = read_numbers(frame, [places[column] for column in self.columns])
+        if has_text or (np.abs(numbers[self.unfitted]) > np.finfo(np.float32).max).any():
+            raise ValueError("a numeric column holds text, or too large a number")
+        return numbers.T
+
+    def write(self, numbers: NDArray[Any], out: NDArray[np.float32]) -> None:
+        gaps = np.isnan(numbers)
+        out[:, self.scaled] = self.scaler(np.where(gaps, self.fill, numbers))
+        out[:, self.marks] = gaps[:, self.marked]
+
+# %% ../../nbs/4_library/tables/encoding.ipynb #9d59059e
+class _CategoricalRules:
+    """The rules of categorical columns."""
+
+    def __init__(self, rules: Mapping[int, CategoricalRule], starts: Sequence[int]) -> None:
+        self.columns, self.lookups = list(rules), [rule._place for rule in rules.values()]
+        self.starts = np.array([starts[column] for column in rules])
+
+    def read(self, frame: pd.DataFrame, places: Sequence[int]) -> NDArray[Any]:
+        return read_categories(frame, [places[column] for column in self.columns], self.lookups).T
+
+    def write(self, chosen: NDArray[Any], out: NDArray[np.float32]) -> None:
+        firsts = np.arange(0, out.size, out.shape[1])[:, None] + self.starts
+        out.reshape(-1)[firsts + np.maximum(chosen, 0)] = chosen >= 0
+
+
+def _join_rules(rules: Sequence[Rule | TextRule], starts: Sequence[int]) -> list[_NumericRules | _CategoricalRules]:
+    by_clip: dict[float | None, dict[int, NumericRule]] = {}
+    for column, rule in enumerate(rules):
+        if isinstance(rule, NumericRule):
+            by_clip.setdefault(rule.scaler.clip, {})[column] = rule
+    numeric = [_NumericRules(some, starts) for some in by_clip.values()]
+    categorical = {column: rule for column, rule in enumerate(rules) if isinstance(rule, CategoricalRule)}
+    return [*numeric, _CategoricalRules(categorical, starts)] if categorical else [*numeric]
+
+# %% ../../nbs/4_library/tables/encoding.ipynb #3cacf98b
 @dataclass(frozen=True)
-class _TableRules:
+class _TableRules(PickledByFields):
     """A rule for each column of a table."""
 
     columns: tuple[str, ...]
@@ -213,7 +276,19 @@ class _TableRules:
     @property
     def width(self) -> int:
         """The number of features."""
-        return sum(rule.width for rule in self._rules)
+        return self._starts[-1]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(rule.width for rule in self._rules)]
+
+    @cached_property
+    def _joined(self) -> list[_NumericRules | _CategoricalRules]:
+        return _join_rules(self._rules, self._starts)
+
+    @cached_property
+    def _texts(self) -> dict[int, TextRule]:
+        return {column: rule for column, rule in enumerate(self._rules) if isinstance(rule, TextRule)}
 
     @property
     def fits_format_1(self) -> bool:
@@ -243,7 +318,7 @@ class _TableRules:
     @property
     def featurisers(self) -> dict[str, Featuriser]:
         """That of each column of free text."""
-        return {name: rule.featuriser for name, rule in self.rules.items() if isinstance(rule, TextRule)}
+        return {self.columns[column]: rule.featuriser for column, rule in self._texts.items()}
 
     @property
     def takes_texts(self) -> bool:
@@ -265,29 +340,44 @@ class _TableRules:
                 rules[place] = replace(rule, featuriser=rule.featuriser.with_tensors(own))
         return replace(self, _rules=tuple(rules))
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #5af219db
-def _part(rule: Rule | TextRule, cells: Series, device: Device) -> NDArray[Any]:
-    if isinstance(rule, TextRule):
-        return rule.features(cells, device)
-    return rule.features(cells) if isinstance(rule, NumericRule) else rule.chosen(cells)
+# %% ../../nbs/4_library/tables/encoding.ipynb #49c1edb5
+_CACHED_FEATURES = 2**16
 
 
+def _tabular_features(rules: _TableRules, frame: pd.DataFrame, places: Sequence[int]) -> NDArray[np.float32]:
+    """The rows' features, with zeros for those of free text."""
+    out, step = np.zeros((len(frame), rules.width), np.float32), max(64, _CACHED_FEATURES // rules.width)
+    parts = [(joined, joined.read(frame, places)) for joined in rules._joined]
+    for top in range(0, len(frame), step):
+        for joined, values in parts:
+            joined.write(values[top : top + step], out[top : top + step])
+    return out
+
+
+def _first_error(rules: _TableRules, frame: pd.DataFrame) -> ValueError | None:
+    try:
+        for _, rule, cells in rules.paired(frame):
+            if isinstance(rule, TextRule):
+                texts_of(cells)
+            else:
+                (rule.features if isinstance(rule, NumericRule) else rule.chosen)(cells)
+    except ValueError as error:
+        return error
+    return None
+
+# %% ../../nbs/4_library/tables/encoding.ipynb #37348722
 def _features(
     rules: _TableRules, frame: pd.DataFrame, device: Device, known: Mapping[str, NDArray[np.float32]]
 ) -> NDArray[np.float32]:
-    """The rows' features, with those of some columns already `known`."""
-    paired = list(rules.paired(frame))
-    parts = [known[name] if name in known else _part(rule, cells, device) for name, rule, cells in paired]
-    edges = [0, *accumulate(rule.width for _, rule, _ in paired)]
-    out, step = np.zeros((len(frame), edges[-1]), np.float32), max(1024, BLOCK_CELLS // 2 // edges[-1])
-    for top in range(0, len(frame), step):
-        block = out[top : top + step]
-        for part, (start, end) in zip(parts, pairwise(edges), strict=True):
-            values = part[top : top + step]
-            if values.ndim == 2:
-                block[:, start:end] = values
-            else:
-                block[np.arange(len(block)), start + np.maximum(values, 0)] = values >= 0
+    """The rows' features, with those of some columns of free text already `known`."""
+    places, starts = find_places(frame, rules.columns), rules._starts
+    try:
+        out = _tabular_features(rules, frame, places)
+    except ValueError as error:
+        raise _first_error(rules, frame) or error from None
+    for column, rule in rules._texts.items():
+        name, cells = rules.columns[column], frame.iloc[:, places[column]]
+        out[:, starts[column] : starts[column + 1]] = known[name] if name in known else rule.features(cells, device)
     return out
 
 # %% ../../nbs/4_library/tables/encoding.ipynb #93f45720
@@ -355,7 +445,33 @@ class TableEncoder(_TableRules):
                     return cls(tuple(rules), tuple(rules.values()))
         raise ValueError("the saved encoding is damaged: it needs a list of columns with distinct names")
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #0d1bfda7
+# %% ../../nbs/4_library/tables/encoding.ipynb #378c5f9a
+_BLOCK_ROWS = 2048
+
+
+def canonical_blocks(frame: pd.DataFrame, by_name: bool = True) -> Iterator[tuple[NDArray[np.float64], list[str]]]:
+    """`canonical_cells` in double precision, a block of rows at a time."""
+    columns = _by_name(frame)
+    numbers, pieces = [], list[tuple[NDArray[np.object_], NDArray[Any]]]()
+    for place, name in enumerate(sorted(columns) if by_name else columns):
+        cells = Cells.of(columns[name])
+        if not (gaps := np.isnan(cells.numbers)).all():
+            numbers.append((place, np.where(gaps, np.nan, cells.numbers) if gaps.any() else cells.numbers))
+        if cells.words:
+            spelt, codes = np.array(["", *(f"{place}:{word}\n" for word in cells.words)], object), cells.codes + 1
+            if pieces and len(pieces[-1][0]) * len(spelt) <= len(frame) // 16:  # spell each combination just once
+                before, earlier = pieces.pop()
+                spelt, codes = np.add.outer(before, spelt).ravel(), earlier * len(spelt) + codes
+            pieces.append((spelt, codes.astype(np.int32)))
+    for top in tracked(range(0, max(1, len(frame)), _BLOCK_ROWS), "fingerprinting the rows"):
+        rows = slice(top, min(top + _BLOCK_ROWS, len(frame)))
+        block = np.full((rows.stop - top, len(columns)), np.nan)
+        for place, values in numbers:
+            block[:, place] = values[rows]
+        words = zip(*(spelt[codes[rows]].tolist() for spelt, codes in pieces), strict=True)
+        yield block, list(map("".join, words)) if pieces else [""] * len(block)
+
+# %% ../../nbs/4_library/tables/encoding.ipynb #2212577b
 def canonical_cells(
     frame: pd.DataFrame, *, dtype: DTypeLike = np.float32, by_name: bool = True
 ) -> tuple[NDArray[np.floating[Any]], list[str]]:
@@ -363,21 +479,9 @@ def canonical_cells(
 
     The columns are sorted by name, or left in the frame's order if `by_name` is false.
     """
-    columns = _by_name(frame)
-    numbers, pieces = [], []
-    for place, name in enumerate(sorted(columns) if by_name else columns):
-        cells = Cells.of(columns[name])
-        if not (gaps := np.isnan(cells.numbers)).all():
-            numbers.append((place, np.where(gaps, np.nan, cells.numbers) if gaps.any() else cells.numbers))
-        if cells.words:
-            spelt = np.array([*(f"{place}:{word}\n" for word in cells.words), ""], object)
-            pieces.append((spelt, cells.codes.astype(np.int32)))
-    out, text = np.full((len(frame), len(columns)), np.nan, dtype), [""] * len(frame)
-    for top in range(0, len(frame), 4096):
-        block = slice(top, top + 4096)
+    out, text = np.empty(frame.shape, dtype), list[str]()
+    for numbers, words in canonical_blocks(frame, by_name):
         with np.errstate(over="ignore"):
-            for place, values in numbers:
-                out[block, place] = values[block]
-        if pieces:
-            text[block] = map("".join, zip(*(spelt[codes[block]].tolist() for spelt, codes in pieces), strict=True))
+            out[len(text) : len(text) + len(words)] = numbers
+        text += words
     return out, text

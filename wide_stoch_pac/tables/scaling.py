@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Ramp', 'Scaler']
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #284c9147
+# %% ../../nbs/4_library/tables/scaling.ipynb #7896a47c
 import math
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -48,7 +50,7 @@ class Ramp:
     high: float
     height: float
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #dab05787
+# %% ../../nbs/4_library/tables/scaling.ipynb #137ebc33
 _BINS, _MOST_RAMPS, _HEIGHT = 16, 1024, 0.5
 
 
@@ -69,20 +71,24 @@ def fit_ramps(x: NDArray[Any], bins: int) -> tuple[Ramp, ...]:
             ramps += [Ramp(column, low, high, _HEIGHT) for low, high in pairwise(cuts)]
     return tuple(ramps)
 
-
-def _ramp_values(ramps: tuple[Ramp, ...], x: NDArray[Any]) -> NDArray[np.float64]:
+# %% ../../nbs/4_library/tables/scaling.ipynb #c95f5ed2
+def _ramp_values(scaler: "Scaler", x: NDArray[Any]) -> NDArray[np.float64]:
     """The value of each ramp at each row."""
-    low, high, height = np.array([(ramp.low, ramp.high, ramp.height) for ramp in ramps]).T
-    values: NDArray[np.float64] = x[:, [ramp.column for ramp in ramps]].astype(np.float64)
-    return np.asarray(height * ((values - low) / (high - low)).clip(0, 1))
+    columns, low, length, height = scaler._ramp_arrays
+    values: NDArray[np.float64] = x[:, columns].astype(np.float64, copy=False)
+    values -= low
+    values /= length
+    values.clip(0, 1, out=values)
+    values *= height
+    return values
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #47178837
+
 def _scale(scaler: "Scaler", x: NDArray[Any]) -> NDArray[np.float32]:
     if x.ndim != 2 or x.shape[1] != len(scaler.mean):
         raise ValueError(f"expected an array of shape (rows, {len(scaler.mean)}), not {x.shape}")
     out = new_array((len(x), scaler.width), np.float32, x)
     scaled, ramps = out[:, : x.shape[1]], out[:, x.shape[1] :]
-    mean, scale, clip = np.array(scaler.mean), np.array(scaler.scale), scaler.clip
+    (mean, scale), clip = scaler._moment_arrays, scaler.clip
     step = max(1, BLOCK_CELLS // scaler.width)
     for start in range(0, len(x), step):
         part = slice(start, start + step)
@@ -90,7 +96,7 @@ def _scale(scaler: "Scaler", x: NDArray[Any]) -> NDArray[np.float32]:
             block = (x[part] - mean) / scale
             scaled[part] = block if clip is None else block.clip(-clip, clip, out=block)
             if scaler.ramps:
-                ramps[part] = _ramp_values(scaler.ramps, x[part])
+                ramps[part] = _ramp_values(scaler, x[part])
         good = np.isfinite(x[part]) & np.isfinite(scaled[part])
         if not good.all():
             row, column = np.argwhere(~good)[0] + (start, 0)
@@ -125,9 +131,17 @@ def _load_fields(saved: object) -> tuple[tuple[float, ...], tuple[float, ...], f
                 return tuple(map(float, mean)), tuple(map(float, scale)), None if clip is None else float(clip), ()
     raise ValueError("the saved scaling is damaged: it needs a finite mean and a positive scale for each column")
 
-# %% ../../nbs/4_library/tables/scaling.ipynb #a0df81b5
+# %% ../../nbs/4_library/tables/scaling.ipynb #3988853a
 @dataclass(frozen=True)
-class Scaler:
+class PickledByFields:
+    """A dataclass whose cached properties are not pickled."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+# %% ../../nbs/4_library/tables/scaling.ipynb #daa48ec2
+@dataclass(frozen=True)
+class Scaler(PickledByFields):
     """The map x -> (x - mean) / scale, column by column, clipped at ±`clip` unless that is None. Any `ramps` follow."""
 
     mean: tuple[float, ...]
@@ -157,6 +171,15 @@ class Scaler:
         """Whether a run in format 1, which knows nothing of ramps, can describe this scaler."""
         return not self.ramps
 
+    @cached_property
+    def _moment_arrays(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        return np.array(self.mean), np.array(self.scale)
+
+    @cached_property
+    def _ramp_arrays(self) -> tuple[NDArray[Any], ...]:
+        low, high, height = np.array([(ramp.low, ramp.high, ramp.height) for ramp in self.ramps]).T.copy()
+        return np.array([ramp.column for ramp in self.ramps]), low, high - low, height
+
     def __call__(self, x: NDArray[Any]) -> NDArray[np.float32]:
         """The scaled rows and their ramps, in single precision."""
         return _scale(self, x)
@@ -172,3 +195,11 @@ class Scaler:
     def from_json(cls, saved: object) -> "Scaler":
         """The inverse of `to_json`. Anything else is a ValueError."""
         return cls(*_load_fields(saved))
+
+# %% ../../nbs/4_library/tables/scaling.ipynb #4f0ec4cd
+def join_scalers(scalers: Sequence[Scaler]) -> Scaler:
+    """The scaler of several columns, from one for each. They must share their `clip`."""
+    (clip,) = {scaler.clip for scaler in scalers}
+    mean, scale = zip(*((*scaler.mean, *scaler.scale) for scaler in scalers), strict=True)
+    ramps = (Ramp(place, r.low, r.high, r.height) for place, scaler in enumerate(scalers) for r in scaler.ramps)
+    return Scaler(mean, scale, clip, tuple(ramps))

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Kind', 'LEFT_OUT', 'Column', 'Layout', 'Schema']
 
-# %% ../../nbs/4_library/tables/schema.ipynb #62c03084
+# %% ../../nbs/4_library/tables/schema.ipynb #7c591109
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date, time, timedelta
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from functools import cached_property
+from itertools import chain, compress
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -32,6 +33,8 @@ from wide_stoch_pac.tables.cells import (
     trim,
 )
 from wide_stoch_pac.tables.messages import quoted
+from wide_stoch_pac.tables.scaling import PickledByFields
+from wide_stoch_pac.tables.table_cells import end_to_end, names_of, short_columns
 from wide_stoch_pac.tables.value_formats import (
     DAYS,
     MISSING,
@@ -236,9 +239,9 @@ class Layout:
                     return layout
         raise ValueError("the saved schema is damaged: its layout needs a list of columns, with the label among them")
 
-# %% ../../nbs/4_library/tables/schema.ipynb #fc28641d
-def _find_columns(schema: "Schema", names: Sequence[str]) -> list[tuple[Column, int]]:
-    """Each column that the schema uses, with every position among `names` at which it is found."""
+# %% ../../nbs/4_library/tables/schema.ipynb #5e64f3e9
+def _find_columns(schema: "Schema", names: Sequence[str]) -> tuple[list[Column], list[int]]:
+    """The columns that the schema uses, once for each position among `names` at which they are found, and those."""
     exact: dict[str, list[int]] = {}
     alike: dict[str, list[int]] = {}
     own = set(schema.names)
@@ -246,27 +249,60 @@ def _find_columns(schema: "Schema", names: Sequence[str]) -> list[tuple[Column, 
         exact.setdefault(name, []).append(place)
         if name not in own:
             alike.setdefault(name_key(name), []).append(place)
-    return [(c, place) for c in schema.used for place in exact.get(c.name) or alike.pop(name_key(c.name), [])]
+    found = [(c, place) for c in schema._readers for place in exact.get(c.name) or alike.pop(name_key(c.name), [])]
+    return [column for column, _ in found], [place for _, place in found]
 
-# %% ../../nbs/4_library/tables/schema.ipynb #6296d5a2
+# %% ../../nbs/4_library/tables/schema.ipynb #8f03208c
+def _is_marked(value: object, layout: Layout | None) -> bool:
+    return layout is not None and isinstance(value, str) and trim(value) in MISSING
+
+
+def _needs_reading(column: Column, dtype: Any) -> bool:
+    """Could the schema change a column of this dtype?"""
+    if column.kind == "plain":
+        return bool(dtype.kind == "O")
+    return column.kind in ("codes", "typed", "text") or dtype.kind not in "biuf"
+
+
+def _read_column(column: Column, cells: Series, layout: Layout | None) -> Series:
+    if column.kind != "plain":
+        return column.read(cells)
+    return cells if is_categorical(cells) else _map_values(cells, lambda v: None if _is_marked(v, layout) else v)
+
+# %% ../../nbs/4_library/tables/schema.ipynb #8f776285
+def _unchanged(
+    frame: pd.DataFrame, columns: Mapping[int, Column], dtypes: Sequence[Any], layout: Layout | None
+) -> tuple[list[int], NDArray[np.object_]]:
+    """The places of those of a short frame's `columns` that mean the same unread, and their cells."""
+    places, cells = short_columns(frame, [p for p, c in columns.items() if c.kind in ("plain", "codes", "typed")])
+    if not places:
+        return places, cells
+    codes, values = distinct_values(end_to_end(cells))
+    codes = codes.reshape(cells.shape)
+    coded = np.array([columns[p].kind != "plain" or isinstance(dtypes[p], pd.CategoricalDtype) for p in places])
+    changed = np.array([*(_is_marked(value, layout) for value in values), False])[codes].any(1)
+    if coded.any():  # where a number or a date would lose the dtype that makes it a name
+        others = [not (are_words([value]) or value is None or value is np.nan) for value in values]
+        changed |= coded & np.array([*others, False])[codes].any(1)
+    return list(compress(places, ~changed)), cells[~changed]
+
+# %% ../../nbs/4_library/tables/schema.ipynb #24fe549b
 def _read_frame(schema: "Schema", frame: pd.DataFrame) -> pd.DataFrame:
-    layout, found = schema.layout, _find_columns(schema, list(map(str, frame.columns)))
-
-    def gap_if_marked(value: object) -> object:
-        """NA and its like are gaps if they were when the training file was read."""
-        return None if layout is not None and isinstance(value, str) and trim(value) in MISSING else value
-
-    chosen = frame.iloc[:, [place for _, place in found]].set_axis([column.name for column, _ in found], axis=1)
-    for place, ((column, _), dtype) in enumerate(zip(found, chosen.dtypes, strict=True)):
-        if column.kind == "plain" and layout is not None and column.name in layout.grouped:
-            column = Column(column.name, "amount", "", layout.decimal or ".")  # as the file's reader took it
-        if column.kind == "text":  # as a Series, or pandas would make plain strings of the cells
-            chosen.isetitem(place, cast(Any, column.read(chosen.iloc[:, place])))
-        elif column.kind != "plain":
-            chosen.isetitem(place, column.read(chosen.iloc[:, place]).array)
-        elif dtype.kind == "O" and not is_categorical(cells := chosen.iloc[:, place]):
-            chosen.isetitem(place, _map_values(cells, gap_if_marked).array)
-    return chosen
+    (columns, places), dtypes, layout = _find_columns(schema, names_of(frame)), frame.dtypes.tolist(), schema.layout
+    unread = {p: column for column, p in zip(columns, places, strict=True) if _needs_reading(column, dtypes[p])}
+    kept, (same, cells) = [p for p in places if p not in unread], _unchanged(frame, unread, dtypes, layout)
+    parts: list[Any] = [frame.take(kept, axis=1)]
+    if same:
+        parts.append(pd.DataFrame(cells.T, frame.index, dtype=object, copy=False))
+    for place in same:
+        del unread[place]
+    parts += [_read_column(column, frame.iloc[:, p].rename(column.name), layout) for p, column in unread.items()]
+    if len(parts) > 1:
+        position = {place: position for position, place in enumerate([*kept, *same, *unread])}
+        parts = [pd.concat(parts, axis=1, ignore_index=True).take([position[place] for place in places], axis=1)]
+    read: pd.DataFrame = parts[0]
+    read.columns = pd.Index([column.name for column in columns])
+    return read
 
 # %% ../../nbs/4_library/tables/schema.ipynb #3e150a91
 def _load_fields(saved: Mapping[str, Any]) -> tuple[tuple[Column, ...], Layout | None, bool]:
@@ -280,9 +316,9 @@ def _load_fields(saved: Mapping[str, Any]) -> tuple[tuple[Column, ...], Layout |
                 return columns, layout, fits
     raise ValueError("the saved schema is damaged: it needs a list of columns with distinct names")
 
-# %% ../../nbs/4_library/tables/schema.ipynb #2c9e2613
+# %% ../../nbs/4_library/tables/schema.ipynb #b6e98a71
 @dataclass(frozen=True)
-class Schema:
+class Schema(PickledByFields):
     """Every column of a table but its label, in order. `fits_format_1` if version 0.1 reads that table alike."""
 
     columns: tuple[Column, ...]
@@ -297,6 +333,12 @@ class Schema:
     def used(self) -> list[Column]:
         """The columns that are not left out."""
         return [column for column in self.columns if column.kind not in LEFT_OUT]
+
+    @cached_property
+    def _readers(self) -> list[Column]:
+        """Those that are used, with any whose thousands were grouped as the file's reader took them."""
+        grouped, mark = (self.layout.grouped, self.layout.decimal or ".") if self.layout else ((), ".")
+        return [Column(c.name, "amount", "", mark) if c.kind == "plain" and c.name in grouped else c for c in self.used]
 
     def __call__(self, frame: pd.DataFrame) -> pd.DataFrame:
         """The columns that are used, as numbers and categories. Any that the frame lacks are passed over."""

@@ -70,7 +70,7 @@ def _check_text(sheet: Sheet, name: str, place: int, filled: Mapping[str, int], 
     line, wrong = sheet.lines[sheet.column(place).index(words[0])], sum(filled[word] for word in words)
     raise ValueError(f"{cell_place(sheet.unit, line, name, wrong, sum(filled.values()))}: {cause}")
 
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #96f01ed3
+# %% ../../nbs/4_library/tables/sheet_values.ipynb #0ad01cc2
 def _have_decimal_commas(cells: Collection[str]) -> bool:
     """Are they all numbers with that mark, and none a number with a decimal point, as a stored number would be?"""
     return all(NUMBER[","].fullmatch(cell) and not ("." in cell and NUMBER["."].fullmatch(cell)) for cell in cells)
@@ -85,8 +85,8 @@ class _TextReader:
 
     def column(self, name: str, place: int, strings: Series, literal: Collection[str] | None) -> Series:
         """The values. With `literal` they are categories, among which those markers of a gap are text."""
-        codes, found = pd.factorize(strings.to_numpy())
-        cells = list(map(trim, found))
+        codes, found = pd.factorize(strings.array if strings.dtype != object else strings.to_numpy())
+        cells = list(map(trim, found.tolist()))
         counts: Counter[str] = Counter()
         for cell, count in zip(cells, np.bincount(codes).tolist(), strict=True):
             counts[cell] += count

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Dialect']
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #b921d869
+# %% ../../nbs/4_library/tables/sheets.ipynb #e68b0ea0
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +38,7 @@ class Dialect:
     sheet: str | None = None
     skip: tuple[int, ...] = ()  # the lines to pass over, from 1
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #8e399f35
+# %% ../../nbs/4_library/tables/sheets.ipynb #207e6d70
 @dataclass
 class Sheet:
     """A file's rows, with the line on which each starts, how they were read, and a sentence for each decision."""
@@ -59,8 +59,10 @@ class Sheet:
     def column(self, place: int) -> list[str]:
         """The cells of one column, as text."""
         if place == self.width - 1:
-            return [trim(record.rpartition(JOIN)[2]) for record in self.records]
-        return [trim(record.split(JOIN, place + 1)[place]) for record in self.records]
+            cells = [record.rpartition(JOIN)[2] for record in self.records]
+        else:
+            cells = [record.split(JOIN, place + 1)[place] for record in self.records]
+        return list(map({cell: trim(cell) for cell in set(cells)}.__getitem__, cells))
 
     def values(self, places: Collection[int], texts: Collection[int], decimal: str) -> dict[int, Series]:
         """The columns at `places`: as numbers if they are plainly so and are not among `texts`, and else as text."""
@@ -102,12 +104,12 @@ def _names_rows(records: Sequence[str]) -> bool:
 def _repeated_header(line: int) -> ValueError:
     return ValueError(f"line {line} repeats the header; remove it, or pass {option('header', False)}")
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #640150b3
+# %% ../../nbs/4_library/tables/sheets.ipynb #e1373024
 def _rectangle(
-    first: tuple[int, str], body: Rows, header: bool, least: int, sep: str, row_names: bool
+    first: tuple[int, str], lines: list[int], records: list[str], header: bool, least: int, sep: str, row_names: bool
 ) -> tuple[list[str], list[str]]:
-    """The first row's cells, and the records of the body, all of one width. `row_names` need no name above them."""
-    (top, record), records = first, [record for _, record in body]
+    """The first row's cells, and the body's `records`, cut to one width. `row_names` need no name above them."""
+    top, record = first
     names = split_record(record)
     one_short = header and len(records) > 2 and filled_length(split_record(records[0])) == len(names) + 1
     if row_names and one_short and _names_rows(records):
@@ -115,11 +117,11 @@ def _rectangle(
     width = len(names)
     if not names[-1]:
         width = min(width, max(least, *(each.rstrip().count(JOIN) + 1 for each in (record, *records))))
-    for row, (number, each) in enumerate(body):
-        count = each.count(JOIN) + 1
+    for row in [row for row, each in enumerate(records) if each.count(JOIN) != width - 1 or each == record]:
+        number, each, count = lines[row], records[row], records[row].count(JOIN) + 1
         if count < width or (count > width and filled_length(split_record(each)) > width):
             advice = f"mend the row, put quotes round cells that hold {sep!r}, or pass {option('sep')}"
-            if count < width and row == len(body) - 1:
+            if count < width and row == len(records) - 1:
                 advice = f"the file may be truncated, so get a fresh copy, or else {advice}"
             raise ValueError(f"line {number} has {count} cell{'s' * (count > 1)} but line {top} has {width}; {advice}")
         if header and each == record:
@@ -128,7 +130,7 @@ def _rectangle(
             records[row] = each.rsplit(JOIN, count - width)[0]
     return names[:width], records
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #6125e4a3
+# %% ../../nbs/4_library/tables/sheets.ipynb #e8c60a78
 def _add_empty_rows(sheet: Sheet, rows: Rows, top: int, last: int) -> None:
     """Put back the empty `rows` that lie below line `top`. The file ends at line `last`."""
     empty = [number for number, record in rows if top < number <= last and (sheet.width == 1 or JOIN in record)]
@@ -137,7 +139,8 @@ def _add_empty_rows(sheet: Sheet, rows: Rows, top: int, last: int) -> None:
 
 
 def _note_blank_lines(sheet: Sheet, blank: Collection[int], first: int, last: int) -> None:
-    if skipped := len({number for number in blank if first < number < last}.difference(sheet.lines)):
+    inside = {number for number in blank if first < number < last}
+    if inside and (skipped := len(inside.difference(sheet.lines))):
         sheet.notes.append(f"Skipped {skipped} blank line{'s' * (skipped > 1)}.")
 
 
@@ -154,7 +157,20 @@ def _note_possible_cut(sheet: Sheet) -> None:
         found = f"the file ends, with no line break, in {quoted(last)}, which is the start of {quoted(whole[0])}"
         sheet.notes.append(f"warning: {found}; if it was truncated, get a fresh copy.")
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #1155f0d0
+# %% ../../nbs/4_library/tables/sheets.ipynb #35b52f2b
+def _find_records(lines: list[str], sep: str, skipped: Collection[int]) -> tuple[list[int], list[str], Rows]:
+    """The numbers of the lines on which filled rows start, those rows' records, and the blank rows."""
+    numbers, filled, blank = [], [], []
+    blocks = (lines[top : top + 4096] for top in tracked(range(0, len(lines), 4096), "reading the rows"))
+    for number, record in csv_files.read_records(chain.from_iterable(blocks), sep, blank=True):
+        if not is_blank(record):
+            numbers.append(number)
+            filled.append(record)
+        elif number not in skipped:
+            blank.append((number, record))
+    return numbers, filled, blank
+
+# %% ../../nbs/4_library/tables/sheets.ipynb #e1ae6735
 def _text_sheet(
     data: bytes, given: Dialect, like: Sequence[str], layout: Layout | None, empty_rows: bool, notes: list[str]
 ) -> Sheet:
@@ -164,26 +180,23 @@ def _text_sheet(
         lines[line - 1] = ""
     if sep is None and list(like) == [trim(lines[0])]:
         sep = "\t"  # one named column, whose commas can only be decimal
-    rows: Rows = []
-    blank: Rows = []
     with csv_files.allow_long_cells():
         sep = csv_files.find_separator(lines, sep, notes, layout.sep if layout else None)
         widths = [record.count(JOIN) + 1 for record in csv_files.first_records(lines, sep)] or [0]
         check_width(max(widths))
         check_table_size(len(lines), min(widths[-2:]), cell=8)
-        for row in csv_files.read_records(tracked(lines, "reading the rows"), sep, blank=True):
-            if row[0] not in skipped:
-                (blank if is_blank(row[1]) else rows).append(row)
-    if not rows:
+        numbers, filled, blank = _find_records(lines, sep, skipped)
+    if not filled:
         raise ValueError("the file is empty")
-    notes += islice(csv_files.swallowed_rows(rows, sep), 1)
+    notes += islice(csv_files.swallowed_rows(zip(numbers, filled, strict=True), sep), 1)
 
+    rows = list(islice(zip(numbers, filled, strict=True), SAMPLE_ROWS))
     start, header = find_header(rows, given.header, like, layout, notes)
-    top, body = rows[start][0], rows[start + header :]
+    top, body, least = numbers[start], slice(start + header, None), 0 if header else len(like)
     row_names = layout is None or layout.columns[0].startswith("Unnamed: 0")
-    names, records = _rectangle(rows[start], body, header, 0 if header else len(like), sep, row_names)
+    names, records = _rectangle(rows[start], numbers[body], filled[body], header, least, sep, row_names)
     dialect = Dialect(sep, given.decimal, given.encoding, header)
-    sheet = Sheet(names if header else None, len(names), [line for line, _ in body], records, dialect, False, notes)
+    sheet = Sheet(names if header else None, len(names), numbers[body], records, dialect, False, notes)
     sheet.header_line, sheet.skipped = top, tuple(skipped.values())
     if lines[-1].strip() and records and layout is None:
         _note_possible_cut(sheet)
@@ -192,7 +205,7 @@ def _text_sheet(
         _add_empty_rows(sheet, blank, top if header or start else 0, last)
     if not sheet.lines:
         raise _no_rows(top)
-    _note_blank_lines(sheet, [line for line, _ in blank], rows[0][0], rows[-1][0])
+    _note_blank_lines(sheet, [line for line, _ in blank], numbers[0], numbers[-1])
     return sheet
 
 # %% ../../nbs/4_library/tables/sheets.ipynb #da2b2950

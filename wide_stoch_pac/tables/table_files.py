@@ -31,7 +31,7 @@ from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
 from wide_stoch_pac.tables.value_formats import MISSING, MISSING_NUMBER, amount_format, is_number, possible_marks
 from wide_stoch_pac.text.free_text import are_sentences, count_words, mostly
 
-# %% ../../nbs/4_library/tables/table_files.ipynb #3dc66198
+# %% ../../nbs/4_library/tables/table_files.ipynb #210c1c39
 _MARKERS, _NO_DIALECT = MISSING - {""}, Dialect()
 
 
@@ -97,7 +97,9 @@ def _usual_label(
     if last in texts and last not in typed and (len(named) == 1 or not _could_be_labels(sheet.column(places[last]))):
         others = [name for name in places if name not in (*texts, *features) and suits(sheet.column(places[name]))]
         return ([name for name in others if name in named] or others or [last])[-1]
-    if len(named) != 1 or (last not in features and (last in typed or suits(sheet.column(places[last])))):
+    if len(named) != 1 or named == [last]:
+        return last
+    if last not in features and (last in typed or suits(sheet.column(places[last]))):
         return last
     return named[0] if suits(sheet.column(places[named[0]])) else last
 
