@@ -78,3 +78,17 @@ def plants():
     height[rng.rand(150) < 0.05] = np.nan
     soil = np.where(rng.rand(150) < 0.8, np.where(kind == "moss", "tourbé", "loam"), "clay")
     return pd.DataFrame({"height": height, "soil": soil, "shade": np.round(rng.rand(150), 3), "kind": kind})
+
+
+@pytest.fixture
+def as_mapped(tmp_path, monkeypatch):
+    """Gives an array as a mapped file. From then on anything above `large` bytes is streamed, in small blocks."""
+    from wide_stoch_pac.base import mapped
+
+    def give(x, mode="r", large=100):
+        monkeypatch.setattr(mapped, "LARGE", large)
+        monkeypatch.setattr(mapped, "BLOCK", 4 * large)
+        np.save(path := tmp_path / f"mapped-{len(list(tmp_path.iterdir()))}.npy", x)
+        return np.load(path, mmap_mode=mode)
+
+    return give

@@ -99,3 +99,11 @@ def test_a_stray_picture_does_not_hide_a_folder_of_texts(tmp_path):
     Image.new("L", (8, 8)).save(tmp_path / "logo.png")
     with pytest.warns(UserWarning, match=r"not plain text: .*logo\.png"):
         assert len(as_examples(tmp_path, None)[0]) == len(X)
+
+
+def test_each_folder_is_listed_once_in_a_reading(cli, monkeypatch):
+    write_folder("mail")
+    listed, iterdir = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: listed.append(folder.name) or iterdir(folder))
+    assert cli("train", "mail", *QUICK, "--prior-epochs", 1)[0] == 0
+    assert [listed.count(label) for label in set(Y)] == [1] * len(set(Y))

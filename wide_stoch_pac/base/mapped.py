@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/base/mapped.ipynb #86494a9c
+# %% ../../nbs/4_library/base/mapped.ipynb #7a54e42e
 import errno
 import math
 import mmap
@@ -14,7 +14,7 @@ import shutil
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
@@ -25,7 +25,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from wide_stoch_pac.base.memory import format_size, usable_memory
 
-# %% ../../nbs/4_library/base/mapped.ipynb #2705c87e
+# %% ../../nbs/4_library/base/mapped.ipynb #9913944e
 _HUGE_PAGE = 1 << 21  # a fault may map this much around the page that was asked for
 
 
@@ -36,12 +36,12 @@ class _Mapping:
         self.pages, self.shared = pages, shared
         self.address = np.frombuffer(pages, np.uint8).ctypes.data
 
-    def advise(self, advice: str, start: int, stop: int) -> None:
-        """Tell the system about these bytes of the mapping, if it takes such advice."""
-        if self.shared and hasattr(mmap, advice):
-            start = max(0, start - start % mmap.PAGESIZE)
+    def advise(self, advice: str, starts: Iterable[int], size: int) -> None:
+        """Tell the system about `size` bytes from each of these places, if it takes such advice."""
+        if self.shared and (code := getattr(mmap, advice, None)) is not None:
             with suppress(OSError, ValueError):  # the pages are locked, or the mapping is closed
-                self.pages.madvise(getattr(mmap, advice), start, stop - start)
+                for start in starts:
+                    self.pages.madvise(code, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
 
 
 _MAPPINGS: WeakValueDictionary[int, _Mapping] = WeakValueDictionary()
@@ -61,9 +61,9 @@ def release(x: NDArray[Any]) -> None:
     if x.size and (mapping := mapping_of(x)):
         spans = [(length - 1) * stride for length, stride in zip(x.shape, x.strides, strict=True)]
         start = x.ctypes.data - mapping.address + sum(span for span in spans if span < 0)
-        mapping.advise("MADV_DONTNEED", start - _HUGE_PAGE, start + sum(map(abs, spans)) + _HUGE_PAGE)
+        mapping.advise("MADV_DONTNEED", [max(0, start - _HUGE_PAGE)], sum(map(abs, spans)) + 2 * _HUGE_PAGE)
 
-# %% ../../nbs/4_library/base/mapped.ipynb #9ca7927a
+# %% ../../nbs/4_library/base/mapped.ipynb #f6ad3d78
 LARGE = 1 << 28  # bytes; no array up to this size is streamed, or put in a file
 
 
@@ -82,7 +82,7 @@ def releasing(x: Any) -> Iterator[None]:
         while not finished:
             finished = done.wait(0.02)
             for mapping in filter(None, [each() for each in _MAPPINGS.valuerefs()]):
-                mapping.advise("MADV_DONTNEED", 0, 1 << 62)
+                mapping.advise("MADV_DONTNEED", [0], 1 << 62)
 
     if is_streamed(x):
         threading.Thread(target=release_all, daemon=True).start()
@@ -172,14 +172,13 @@ def column_blocks(x: NDArray[Any], width: int) -> Iterator[NDArray[Any]]:
             release(tile[start : start + width])
         yield block.T
 
-# %% ../../nbs/4_library/base/mapped.ipynb #c6032c26
+# %% ../../nbs/4_library/base/mapped.ipynb #943c5253
 def take_rows(x: NDArray[Any], rows: NDArray[np.int64], result: NDArray[Any]) -> None:
     """Fill `result` with these rows of a mapped array. None of them is negative."""
     mapping, stride, order = mapping_of(x), x.strides[0], rows.argsort()
     rows, size = rows[order], x[:1].nbytes
     if mapping and len(rows) and 8 * len(rows) * size < (rows[-1] - rows[0]) * stride:
-        for start in (x.ctypes.data - mapping.address + rows * stride).tolist():
-            mapping.advise("MADV_WILLNEED", start, start + size)
+        mapping.advise("MADV_WILLNEED", (x.ctypes.data - mapping.address + rows * stride).tolist(), size)
     cuts = np.flatnonzero(np.diff(rows * stride // (8 * BLOCK))) + 1
     for places, some in zip(np.split(order, cuts), np.split(rows, cuts), strict=True) if len(rows) else ():
         result[places] = x[some]

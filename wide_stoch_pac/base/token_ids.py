@@ -138,3 +138,13 @@ def as_example(codes: Codes) -> dict[str, Any]:
 def sequences_in(rows: Tensor) -> list[Codes]:
     """The inverse of `TokenFormat.rows`."""
     return [row[row > 0] for row in rows.cpu().numpy().astype(np.int32)]
+
+# %% ../../nbs/4_library/base/token_ids.ipynb #b17cb395
+def token_positions(model: Any) -> int | None:
+    """How many tokens a model of `transformers`, with or without a head, has positions for."""
+    stated = getattr(model.config, "max_position_embeddings", None)
+    if not isinstance(stated, int) or stated < 1:
+        return None
+    tables = (part for name, part in model.named_modules() if name.endswith("position_embeddings"))
+    first = getattr(next(tables, None), "padding_idx", None)
+    return stated if first is None else stated - int(first) - 1

@@ -90,15 +90,15 @@ def _white_at_one(pictures: Tensor) -> Tensor:
     values = pictures.flatten(1).float()
     return values / torch.where(values.amax(1, keepdim=True) > 1, 255, 1)
 
-# %% ../../nbs/2_beyond/08_splitting.ipynb #865b83f0
+# %% ../../nbs/2_beyond/08_splitting.ipynb #6411c291
 def _column_digests(x: Tensor) -> list[bytes]:
     """The digest of each column's bytes, from one pass over the rows."""
     digests = [hashlib.sha256() for _ in range(x.shape[1])]
     for block in row_blocks(x.cpu()):
         for left in range(0, len(digests), 64):
-            columns = block[:, left : left + 64].T.contiguous().numpy()
-            for digest, column in zip(digests[left : left + 64], columns, strict=True):
-                digest.update(_number_bytes(column))
+            columns = np.frombuffer(_number_bytes(block[:, left : left + 64].T.contiguous().numpy()), "<f4")
+            for digest, column in zip(digests[left : left + 64], columns.reshape(-1, len(block)), strict=True):
+                digest.update(column)
     return [digest.digest() for digest in digests]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/reading.ipynb #bda3fac9
+# %% ../../nbs/4_library/cli/reading.ipynb #f3f8ba64
 import os
 import re
 from argparse import Namespace
@@ -21,7 +21,7 @@ from wide_stoch_pac.cli.row_columns import RowColumns
 from wide_stoch_pac.data.array_files import Data, holds_arrays, read_idx, read_npz
 from wide_stoch_pac.data.datasets import DATASETS, load_dataset
 from wide_stoch_pac.data.paths import is_picture_path, read_folder
-from wide_stoch_pac.data.text_folders import is_text_folder, text_files_under
+from wide_stoch_pac.data.text_folders import is_text_folder, scanning_once, text_files_under
 from wide_stoch_pac.data.texts import FILE, TEXT_SUFFIXES, read_text_file, read_text_files, texts_frame
 from wide_stoch_pac.guarantees.certificate import rule_of
 from wide_stoch_pac.pictures.folders import existing_path, find_pictures
@@ -95,7 +95,7 @@ def _read_table(args: Namespace, run: Run | None, labelled: bool, beside: Sequen
         say(note)
     return table
 
-# %% ../../nbs/4_library/cli/reading.ipynb #62729543
+# %% ../../nbs/4_library/cli/reading.ipynb #58e92b87
 @dataclass(frozen=True, eq=False)
 class Labelled:
     """The data and, for a table, its label's column and its schema.
@@ -137,11 +137,12 @@ def _check_file_table(args: Namespace) -> None:
 def flags_to_verify(args: Namespace) -> list[str]:
     """The flags of `train` that `verify` needs again. The run remembers the rest."""
     names = ["data_dir", *(("file_table", "sep", "encoding", "sheet", "skip_line") if args.file_table else ())]
-    names += ["encoding"] * is_text_folder(args.data)
+    names += ["encoding"] if args.encoding and is_text_folder(args.data) else []
     given = {name: ",".join(args.skip_line or ()) if name == "skip_line" else getattr(args, name) for name in names}
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
 
-# %% ../../nbs/4_library/cli/reading.ipynb #73e39b2f
+# %% ../../nbs/4_library/cli/reading.ipynb #bfca4751
+@scanning_once()
 def read_to_train(args: Namespace) -> Labelled:
     """The data of `train`. What was made of a table is shown."""
     by = by_columns(args)
@@ -170,6 +171,7 @@ def read_to_train(args: Namespace) -> Labelled:
     return Labelled(data, label, table.schema, table.groups, dict(zip(by, table.by, strict=True)))
 
 
+@scanning_once()
 def read_to_verify(args: Namespace, run: Run) -> dict[str, Any]:
     """The arguments of `verify` that come from the data."""
     _check_file_table(args)
@@ -223,7 +225,8 @@ def _read_texts(args: Namespace, run: Run) -> Unlabelled:
     files = [file for path in paths for file in (text_files_under(path) if path.is_dir() else [path])]
     return Unlabelled(read_text_files(files, args.encoding).set_axis([name], axis=1), {"file": list(map(str, files))})
 
-# %% ../../nbs/4_library/cli/reading.ipynb #9ca5094c
+# %% ../../nbs/4_library/cli/reading.ipynb #537dabec
+@scanning_once()
 def read_to_predict(args: Namespace, run: Run) -> Unlabelled:
     """The examples of `predict` and `export`."""
     if _holds_texts(args, run):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_folder', 'read_path']
 
-# %% ../../nbs/4_library/data/paths.ipynb #40d2641d
+# %% ../../nbs/4_library/data/paths.ipynb #3aad298d
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from wide_stoch_pac.data.array_files import (
     read_idx_folder,
     read_npz,
 )
-from .text_folders import is_text_folder, read_text_folder, read_text_parts
+from .text_folders import is_text_folder, read_text_folder, read_text_parts, scanning_once
 from ..pictures.decoding import SUFFIXES
 from wide_stoch_pac.pictures.folders import (
     UNREADABLE,
@@ -37,7 +37,8 @@ def is_picture_path(name: PathName) -> bool:
         return not (holds_arrays(path) or idx_folder(path) or holds_cifar_batches(path) or is_text_folder(path))
     return path.suffix.lower() in SUFFIXES | UNREADABLE or (path.is_file() and is_picture_file(path))
 
-# %% ../../nbs/4_library/data/paths.ipynb #c003e036
+# %% ../../nbs/4_library/data/paths.ipynb #595d736e
+@scanning_once()
 def read_folder(folder: PathName, encoding: str | None = None) -> Data:
     """The data set in a folder of pictures, of texts, of IDX files, or of CIFAR-10's batches.
 
@@ -54,6 +55,7 @@ def read_folder(folder: PathName, encoding: str | None = None) -> Data:
     return Data(*arrays)
 
 
+@scanning_once()
 def read_path(name: PathName, *, labelled: bool = True, held_out: bool = False) -> tuple[Any, Any]:
     """The examples at a path and their labels. Without `labelled`, a folder of pictures gives every one in it."""
     if is_picture_path(path := existing_path(name)):

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/text_folders.ipynb #b8416ac2
+# %% ../../nbs/4_library/data/text_folders.ipynb #39a74f26
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..base.checks import warn
-from .array_files import holds_cifar_batches, idx_folder
+from .array_files import holds_arrays, holds_cifar_batches, idx_folder
 from .texts import TEXT_SUFFIXES, read_text_files
 from ..pictures.folders import UNREADABLE, is_picture_file
 from ..tables.messages import listed
@@ -26,18 +28,50 @@ from ..tables.messages import listed
 if TYPE_CHECKING:  # pictures and arrays need no pandas
     from pandas import DataFrame
 
-# %% ../../nbs/4_library/data/text_folders.ipynb #0443c71c
-def _entries(folder: Path) -> list[Path]:
+# %% ../../nbs/4_library/data/text_folders.ipynb #67d69d65
+_T = TypeVar("_T")
+_SCANNED: ContextVar[dict[object, Any] | None] = ContextVar("scanned", default=None)
+
+
+@contextmanager
+def scanning_once() -> Iterator[None]:
+    """Remember what folders hold until the outermost such block ends. As a decorator it is `@scanning_once()`."""
+    token = _SCANNED.set({} if (known := _SCANNED.get()) is None else known)
+    try:
+        yield
+    finally:
+        _SCANNED.reset(token)
+
+
+def _remembered(scan: Callable[[Path], _T]) -> Callable[[Path], _T]:
+    def remembering(folder: Path) -> _T:
+        if (known := _SCANNED.get()) is None:
+            return scan(folder)
+        if (scan, folder) not in known:
+            known[scan, folder] = scan(folder)
+        return cast(_T, known[scan, folder])
+
+    return remembering
+
+# %% ../../nbs/4_library/data/text_folders.ipynb #0981df6d
+@_remembered
+def _entries(folder: Path) -> dict[Path, bool]:
+    """The files and the folders that a folder shows, in order, and which of them are files."""
     shown = [each for each in folder.iterdir() if not each.name.startswith((".", "__"))]
-    return sorted(shown, key=lambda each: (unicodedata.normalize("NFC", each.name), each.name))
+    shown.sort(key=lambda each: (unicodedata.normalize("NFC", each.name), each.name))
+    return {each: is_file for each in shown if (is_file := each.is_file()) or each.is_dir()}
+
+
+def _folders(folder: Path) -> list[Path]:
+    return [entry for entry, is_file in _entries(folder).items() if not is_file]
 
 
 def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     above |= {folder.resolve()}
-    for entry in _entries(folder):
-        if entry.is_file():
+    for entry, is_file in _entries(folder).items():
+        if is_file:
             yield entry
-        elif entry.is_dir() and entry.resolve() not in above:  # a link may lead back up
+        elif entry.resolve() not in above:  # a link may lead back up
             yield from _files(entry, above)
 
 
@@ -47,7 +81,7 @@ def _is_text(file: Path) -> bool:
 
 def _filled(folder: Path) -> list[Path]:
     """The sub-folders that hold texts."""
-    inner = [each for each in _entries(folder) if each.is_dir() and not folder.resolve().is_relative_to(each.resolve())]
+    inner = [each for each in _folders(folder) if not folder.resolve().is_relative_to(each.resolve())]
     return [each for each in inner if any(map(_is_text, _files(each)))]
 
 
@@ -55,6 +89,11 @@ def is_text_folder(name: object) -> bool:
     """Is this the path of a folder with texts in its sub-folders, and at most a stray picture or two?"""
     if not (isinstance(name, str | os.PathLike) and os.path.isdir(folder := Path(os.path.expanduser(name)))):
         return False
+    return not holds_arrays(folder) and _holds_texts(folder)
+
+
+@_remembered
+def _holds_texts(folder: Path) -> bool:
     pictures = (file for file in _files(folder) if is_picture_file(file) or file.suffix.lower() in UNREADABLE)
     if (stray := len([*islice(pictures, 11)])) and (stray > 10 or 10 * stray > sum(map(_is_text, _files(folder)))):
         return False
@@ -78,7 +117,7 @@ def _parts(folder: Path) -> tuple[Path, Path | None]:
         raise ValueError(f"{found}; put the texts of {training[0]} in a sub-folder for each class")
     return training[0], testing[0] if _filled(testing[0]) else None
 
-# %% ../../nbs/4_library/data/text_folders.ipynb #e0bea367
+# %% ../../nbs/4_library/data/text_folders.ipynb #e5ed9dca
 Labelled = tuple["DataFrame", NDArray[np.str_]]
 
 
@@ -98,7 +137,7 @@ def _labelled(folder: Path, encoding: str | None) -> Labelled:
         raise ValueError(f"the name of the folder {str(unspellable[0])!a} is not valid text; rename it")
     if loose := [file.name for file in files if file.parent == folder]:
         warn(f"Left out the texts that lie in no class's folder: {listed(loose)}.")
-    if empty := [each.name for each in _entries(folder) if each.is_dir() and each not in classes]:
+    if empty := [each.name for each in _folders(folder) if each not in classes]:
         warn(f"Made no class of the folders that hold no texts: {listed(empty)}.")
     files = [file for file in files if file.parent != folder]
     labels = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]

@@ -36,7 +36,7 @@ def write_features(folder: Path, rows: int) -> Path:
     np.save(folder / "y.npy", np.concatenate(labels))
     return folder
 
-# %% ../../nbs/4_library/experiments/mapped_work.ipynb #2b851c3e
+# %% ../../nbs/4_library/experiments/mapped_work.ipynb #56937b2a
 _CHILD = """
 import json, re, sys, tempfile
 from pathlib import Path
@@ -48,6 +48,7 @@ if cap and sys.platform == "linux":
 
 import numpy as np
 from wide_stoch_pac import fit, verify
+from wide_stoch_pac.saved.checksums import json_checksum
 
 x, y = np.load(f"{folder}/x.npy", mmap_mode="r")[:rows], np.load(f"{folder}/y.npy")[:rows]
 x = x if cap else np.array(x)
@@ -59,7 +60,7 @@ with tempfile.TemporaryDirectory() as saved:
 status = Path("/proc/self/status")
 peak = status.exists() and int(re.findall(r"VmHWM:\\s*(\\d+)", status.read_text())[0]) * 1024 / 1e9
 sizes = {"peak_gb": peak or None, "file_gb": x.nbytes / 1e9, "cap_gb": cap and cap / 1e9}
-print(json.dumps(sizes | {"bound": run.certificate.bound, "checksum": run.to_json()["checksum"]}))
+print(json.dumps(sizes | {"bound": run.certificate.bound, "checksum": json_checksum(run.to_json())}))
 """
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/features/text_backbone.ipynb #9b9c7561
+# %% ../../nbs/4_library/features/text_backbone.ipynb #9125d0b4
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -23,12 +23,13 @@ from ..base.checks import check_count
 from ..base.precision import full_precision
 from ..base.stages import map_rows
 from ..base.streaming import subset
+from ..base.token_ids import token_positions
 from .cache import embed_once
 from .model_folders import VOCABULARIES, ModelFiles, open_model
 from .model_loading import LOCAL, check_alone, load_network, moved, read_json, reading_model
 from .pooling import Pooling
 
-# %% ../../nbs/4_library/features/text_backbone.ipynb #1fb0627f
+# %% ../../nbs/4_library/features/text_backbone.ipynb #c7ed25d5
 class _Pretrained(nn.Module):
     """From tokens and their mask, padded on the right, to embeddings."""
 
@@ -40,15 +41,6 @@ class _Pretrained(nn.Module):
         mask = torch.cat([torch.ones_like(attention_mask[:, :1]), attention_mask[:, 1:]], 1)
         pooled: Tensor = self.pooling(self.model(input_ids=input_ids, attention_mask=mask).last_hidden_state, mask)
         return pooled * attention_mask[:, :1].to(pooled.dtype)
-
-
-def _positions(model: Any) -> int | None:
-    """How many tokens the model has positions for. RoBERTa's begin after that of its padding."""
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    if isinstance(table, nn.Embedding) and table.padding_idx is not None:
-        return table.num_embeddings - table.padding_idx - 1
-    count = getattr(model.config, "max_position_embeddings", None)
-    return count if isinstance(count, int) and count > 0 else None
 
 # %% ../../nbs/4_library/features/text_backbone.ipynb #4e3fe5e4
 def read_tokeniser(transformers: Any, folder: Path, rows: int) -> tuple[str, int]:
@@ -71,7 +63,7 @@ def read_tokeniser(transformers: Any, folder: Path, rows: int) -> tuple[str, int
     tokeniser.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")  # the mask hides any token
     return tokeniser.to_str(), int(read_json(settings, {}).get("max_seq_length") or own.model_max_length)
 
-# %% ../../nbs/4_library/features/text_backbone.ipynb #57406611
+# %% ../../nbs/4_library/features/text_backbone.ipynb #3419b03f
 _MOST_TOKENS_BY_DEFAULT = 512
 
 
@@ -101,7 +93,7 @@ def _load(files: ModelFiles) -> _Loaded:
         network = _Pretrained(model, Pooling.read(folder)).eval().requires_grad_(False)
         tokens, mask = (rows // 2 + torch.arange(8).view(2, 4)) % rows, torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1]])
         check_alone(network(tokens, mask)[:1], alone := network(tokens[:1, :2], mask[:1, :2]))
-    return _Loaded(network, tokeniser, alone.shape[1], own_limit, _positions(model))
+    return _Loaded(network, tokeniser, alone.shape[1], own_limit, token_positions(model))
 
 
 @lru_cache(maxsize=4)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/plan.ipynb #1b1adf0d
+# %% ../../nbs/4_library/fitting/plan.ipynb #b2064a1c
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +15,7 @@ from ..base.runtime import own_settings, pick_device
 from ..bounds.charges import Charge, list_charges, total
 from ..certification.splitting import one_of_each
 from ..data.preprocessing import is_built_in
+from ..data.text_folders import scanning_once
 from ..features.cache import about_the_cache
 from .asking import check_aligned, check_request, request_of, with_questions
 from .certifier import Certifier
@@ -125,9 +126,10 @@ def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None
         job["codes"] = bytes(digest_of(codes.values()).tolist()).hex()
     return Plan(data, candidates, job, ranks_on_sample(candidates))
 
-# %% ../../nbs/4_library/fitting/plan.ipynb #d8c84d07
+# %% ../../nbs/4_library/fitting/plan.ipynb #c481438e
 @own_settings()
 @gathering_doubts()
+@scanning_once()
 def plan_fit(x: object, y: object, options: Mapping[str, Any], **origin: Any) -> Plan:
     """The plan of `fit(x, y, **options)`. A caller that has read or transformed x passes `Data`'s last fields."""
     label = origin.setdefault("label", label_column(x, y))

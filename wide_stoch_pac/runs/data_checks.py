@@ -118,7 +118,7 @@ def check_data(given: GivenData) -> Iterator[Check | Doubt]:
         yield Check("split's hash", same, f"{shuffle} {'was' if same else 'was not'} seeded by this very data")
     yield from _check_tuning(run, canonical, identity)
 
-# %% ../../nbs/4_library/runs/data_checks.ipynb #69c22afc
+# %% ../../nbs/4_library/runs/data_checks.ipynb #eba58324
 def _column(x: Examples, name: object) -> Any:
     """The values that a column's name, or a pattern for files, stands for in x, if x has them."""
     if isinstance(name, str) and isinstance(x, Pictures):
@@ -177,7 +177,7 @@ def check_codes(run: Run, x: Examples, groups: Any = None, guarantees: Sequence[
 
 
 def _are_close(rows: Tensor, others: Tensor, slack: float) -> bool:
-    pairs = zip(rows.split(4096), others.split(4096), strict=True)
+    pairs = zip(rows.split(1024), others.split(1024), strict=True)
     return rows.shape == others.shape and all(torch.allclose(*pair, rtol=1e-3, atol=slack) for pair in pairs)
 
 

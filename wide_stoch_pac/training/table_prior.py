@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TableLaw', 'TablePrior']
 
-# %% ../../nbs/2_beyond/08c_tables.ipynb #c06ddd8f
+# %% ../../nbs/2_beyond/08c_tables.ipynb #0df75799
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from ..base.checks import check_count
 from ..base.mapped import releasing
 from ..base.precision import full_precision
 from ..base.runtime import one_blas_thread, own_settings, torch_stream
-from ..base.streaming import map_blocks
+from ..base.streaming import map_blocks, subset
 from ..network.priors import Law
 from .calibration import log_weights
 from wide_stoch_pac.training.cross_fitting import (
@@ -160,7 +160,7 @@ def law_around(network: PlainNetwork, x: Tensor, noise: float = 0.1) -> Law:
         "1.bias": (network.second_bias.float(), noise),
     }
 
-# %% ../../nbs/2_beyond/08c_tables.ipynb #a3640824
+# %% ../../nbs/2_beyond/08c_tables.ipynb #4b4dd280
 class CrossFit:
     """The folds of the rows x, and the sample of them that is `scored`, on which any members can be trained."""
 
@@ -196,7 +196,7 @@ class CrossFit:
 
     def scores(self, trained: list[Folds], rows: Tensor | None = None) -> Tensor:
         """These rows' out-of-fold scores, or every row's, as (rows, outputs, members) in float64 on the CPU."""
-        x, fold = (self.x, self.fold) if rows is None else (self.x[rows], self.fold[rows])
+        x, fold = (self.x, self.fold) if rows is None else (subset(self.x, rows.cpu().numpy()), self.fold[rows])
         with full_precision():
             return torch.stack([out_of_fold(nets, x, fold) for nets in trained], 2).cpu().double()
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/4_library/network/modules/transformers_models.ipynb #f28615d5
+# %% ../../../nbs/4_library/network/modules/transformers_models.ipynb #5321185d
 import sys
 from typing import Any
 
 from torch import nn
 
-from ...base.token_ids import MOST_TYPES, TokenFormat
+from ...base.token_ids import MOST_TYPES, TokenFormat, token_positions
 
 # %% ../../../nbs/4_library/network/modules/transformers_models.ipynb #d88fadde
 def transformers_parts(module: nn.Module) -> list[Any]:
@@ -29,17 +29,8 @@ def takes_only_tokens(module: nn.Module) -> bool:
     """Is the module itself such a model, or a wrapper that stands for one?"""
     return getattr(module, "main_input_name", None) == "input_ids"
 
-# %% ../../../nbs/4_library/network/modules/transformers_models.ipynb #3502e509
+# %% ../../../nbs/4_library/network/modules/transformers_models.ipynb #46ce531b
 _USUAL_LENGTH = 1024
-
-
-def _positions(model: Any) -> int | None:
-    stated = getattr(model.config, "max_position_embeddings", None)
-    if not isinstance(stated, int) or stated < 1:
-        return None
-    tables = (part for name, part in model.named_modules() if name.endswith("position_embeddings"))
-    first = getattr(next(tables, None), "padding_idx", None)
-    return stated if first is None else stated - int(first) - 1
 
 
 def token_format(module: nn.Module, max_tokens: int | None = None, typed: bool = False) -> TokenFormat:
@@ -48,7 +39,7 @@ def token_format(module: nn.Module, max_tokens: int | None = None, typed: bool =
     if (model := text_model(module)) is None:
         pads = (part.padding_idx for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
         return TokenFormat(max_tokens or _USUAL_LENGTH, types=types, pad=next(pads, None))
-    config, positions = model.config, _positions(model)
+    config, positions = model.config, token_positions(model)
     if max_tokens and positions and max_tokens > positions:
         raise ValueError(f"max_tokens is {max_tokens:,}, and the model has positions for only {positions:,}")
     pad, eos = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
