@@ -94,6 +94,8 @@ website:
           - 3_guides/02a_pictures.ipynb
           - 3_guides/03_own_loop.ipynb
           - 3_guides/03a_own_network.ipynb
+          - 3_guides/03b_sweeps.ipynb
+          - 3_guides/03c_large_data.ipynb
           - 3_guides/04_promises.ipynb
           - 3_guides/05_scikit_learn.ipynb
           - 3_guides/06_verify.ipynb
@@ -296,6 +298,7 @@ website:
               - 4_library/export/file.ipynb
               - 4_library/export/classifier.ipynb
               - 4_library/export/inputs.ipynb
+              - 4_library/export/categories.ipynb
               - 4_library/export/columns.ipynb
               - 4_library/export/graph.ipynb
               - 4_library/export/check.ipynb
@@ -363,6 +366,8 @@ website:
               - 4_library/experiments/table_comparison.ipynb
               - 4_library/experiments/benchmark.ipynb
               - 4_library/experiments/benchmark_jobs.ipynb
+              - 4_library/experiments/table_work.ipynb
+              - 4_library/experiments/sweep_work.ipynb
               - 4_library/experiments/baselines.ipynb
               - 4_library/experiments/peers.ipynb
               - 4_library/experiments/backbone_rows.ipynb

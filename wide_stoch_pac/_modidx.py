@@ -1991,6 +1991,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                         'wide_stoch_pac/experiments/benchmark_jobs.py'),
                                                            'wide_stoch_pac.experiments.benchmark_jobs._serving_jobs': ( '4_library/experiments/benchmark_jobs.html#_serving_jobs',
                                                                                                                         'wide_stoch_pac/experiments/benchmark_jobs.py'),
+                                                           'wide_stoch_pac.experiments.benchmark_jobs._sweep_jobs': ( '4_library/experiments/benchmark_jobs.html#_sweep_jobs',
+                                                                                                                      'wide_stoch_pac/experiments/benchmark_jobs.py'),
                                                            'wide_stoch_pac.experiments.benchmark_jobs._table_jobs': ( '4_library/experiments/benchmark_jobs.html#_table_jobs',
                                                                                                                       'wide_stoch_pac/experiments/benchmark_jobs.py'),
                                                            'wide_stoch_pac.experiments.benchmark_jobs._two_layer_cnn': ( '4_library/experiments/benchmark_jobs.html#_two_layer_cnn',

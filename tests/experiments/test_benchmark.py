@@ -26,7 +26,7 @@ def mnist_is_read_once():
 
 
 def test_every_job_runs_and_is_reported(cli, monkeypatch):
-    """The commands run in this interpreter, since a new one would import torch for each, and they train briefly."""
+    """Commands and sweeps run in this interpreter, since each new one would import torch. Commands train briefly."""
 
     def command(*arguments):
         brief = ["--epochs=1", "--rank=4"] if "--predictor=fixed" in arguments else ["--epochs=1"]
@@ -35,6 +35,8 @@ def test_every_job_runs_and_is_reported(cli, monkeypatch):
         return {"bound": json.loads(out)["bound"]} if "--json" in arguments else {}
 
     monkeypatch.setattr(benchmark_jobs, "_command", command)
+    serial = benchmark_jobs.small_sweep
+    monkeypatch.setattr(benchmark_jobs, "small_sweep", lambda *given, cold=False: serial(*given[:-1], 1))
     status, out, _ = cli("bench", *(f"--{name}={value}" for name, value in SMALL.items()))
     results = json.loads(Path("bench.json").read_text())["results"]
     assert status == 0 and all(name in out and job["seconds"]["median"] > 0 for name, job in results.items())
@@ -105,5 +107,5 @@ def test_a_file_that_is_no_report_is_refused(tmp_path, content):
 
 
 def test_an_unknown_job_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match=r"starts with 'eppoch'; choose from epoch, 2 classes; "):
+    with pytest.raises(ValueError, match=r"starts with 'eppoch'; choose from .*; epoch, 2 classes; "):
         benchmark(only=["epoch", "eppoch"], **SMALL)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Work', 'FLOOR', 'Job', 'Workload', 'all_jobs', 'read_encode_hash']
 
-# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #ae4154a6
+# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #40649f92
 import json
 import subprocess
 import sys
@@ -25,6 +25,7 @@ from ..certification.samplers import sample_loss
 from .baselines import BASELINE_BATCH, Baseline, own_products, plain_epoch
 from .embedding_work import embedding_pictures, embedding_texts
 from .rows import hardware
+from .sweep_work import small_sweep
 from .table_work import fitting_small_table, long_table, read_encode_hash, wide_run
 from ..features.maps import apply_features, centre
 from ..features.scattering import DESKEWED_SCATTERING
@@ -185,6 +186,13 @@ def _embedding_jobs(load: Workload) -> list[Job]:
         jobs += [plain, Job(f"embedding {kind}", partial(prepare, plain=False), plain.name, 1.1)]
     return jobs if find_spec("transformers") else []
 
+# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #21fae3ae
+def _sweep_jobs(load: Workload) -> list[Job]:
+    prepare = partial(small_sweep, load.folder / "sweep", load.images, load.digits, load.width)
+    serial = Job("a sweep of eight, one after another", partial(prepare, 1), warm_up=False)
+    cold = Job("a sweep of eight, starting two workers", partial(prepare, 2, cold=True), serial.name, warm_up=False)
+    return [serial, cold, Job("a sweep of eight, on two workers", partial(prepare, 2), serial.name, 0.6, warm_up=False)]
+
 # %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #4d3d711b
 _CHILD = """
 import json, re, sys
@@ -208,7 +216,7 @@ def _command(*arguments: str) -> dict[str, Any]:
     facts: dict[str, Any] = json.loads(done.stderr.splitlines()[-1])
     return facts | ({"bound": json.loads(done.stdout)["bound"]} if "--json" in arguments else {})
 
-# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #e59606e7
+# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #8dc6a05c
 _QUICK_RECORD = ("--posterior=shaped", "--hidden=none", "--features=strokes", "--epochs=4", "--rank=32", "--networks=1")
 
 
@@ -255,5 +263,5 @@ def all_jobs(load: Workload) -> list[Job]:
     """Every job, in the order in which they run. Each comes after the job that it is compared with."""
     built_in = _module_jobs(load, "CNN, built in", partial(cnn, (28, 28), 10))
     two_layers = _module_jobs(load, "CNN, two layers", _two_layer_cnn)
-    later = [*_serving_jobs(load), *_embedding_jobs(load), *_command_jobs(load)]
+    later = [*_serving_jobs(load), *_embedding_jobs(load), *_sweep_jobs(load), *_command_jobs(load)]
     return [*_network_jobs(load), *built_in, *two_layers, *_table_jobs(load), *later]
