@@ -231,6 +231,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'wide_stoch_pac/base/mapped.py'),
                                             'wide_stoch_pac.base.mapped.column_blocks': ( '4_library/base/mapped.html#column_blocks',
                                                                                           'wide_stoch_pac/base/mapped.py'),
+                                            'wide_stoch_pac.base.mapped.copy_rows': ( '4_library/base/mapped.html#copy_rows',
+                                                                                      'wide_stoch_pac/base/mapped.py'),
                                             'wide_stoch_pac.base.mapped.goes_to_file': ( '4_library/base/mapped.html#goes_to_file',
                                                                                          'wide_stoch_pac/base/mapped.py'),
                                             'wide_stoch_pac.base.mapped.is_streamed': ( '4_library/base/mapped.html#is_streamed',

@@ -129,7 +129,7 @@ def new_array(shape: tuple[int, ...], dtype: DTypeLike, source: object = None) -
         array = np.memmap(file, dtype, "r+", shape=shape)
     return np.asarray(array)
 
-# %% ../../nbs/4_library/base/mapped.ipynb #aefdcb52
+# %% ../../nbs/4_library/base/mapped.ipynb #3381fd46
 BLOCK = 1 << 24  # bytes
 
 
@@ -141,15 +141,19 @@ def row_slices(x: Any) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
+def copy_rows(x: NDArray[Any], result: NDArray[Any]) -> None:
+    """`result[:] = x`, a block at a time."""
+    for rows in max(row_slices(x), row_slices(result), key=len):
+        result[rows] = x[rows]
+        release(x[rows])
+        release(result[rows])
+
+
 def as_contiguous(x: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """`np.ascontiguousarray`, a block at a time if x is mapped."""
     if mapping_of(x) is None or (x.flags.c_contiguous and x.flags.aligned and x.dtype == dtype) or not x.ndim:
         return np.ascontiguousarray(x, dtype)
-    result = new_array(x.shape, dtype, x)
-    for rows in row_slices(x):
-        result[rows] = x[rows]
-        release(x[rows])
-        release(result[rows])
+    copy_rows(x, result := new_array(x.shape, dtype, x))
     return result
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rule', 'NumericRule', 'CategoricalRule', 'TableEncoder', 'canonical_cells']
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #667271b5
+# %% ../../nbs/4_library/tables/encoding.ipynb #c10fe3a2
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
+from wide_stoch_pac.base.mapped import copy_rows, new_array
 from wide_stoch_pac.base.stages import tracked
 from wide_stoch_pac.tables.cells import Cells, Series, cell_error, is_categorical, is_free_text, lower_case, texts_of
 from wide_stoch_pac.tables.messages import listed, option, quoted
@@ -340,13 +341,13 @@ class _TableRules(PickledByFields):
                 rules[place] = replace(rule, featuriser=rule.featuriser.with_tensors(own))
         return replace(self, _rules=tuple(rules))
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #49c1edb5
+# %% ../../nbs/4_library/tables/encoding.ipynb #9643be51
 _CACHED_FEATURES = 2**16
 
 
 def _tabular_features(rules: _TableRules, frame: pd.DataFrame, places: Sequence[int]) -> NDArray[np.float32]:
     """The rows' features, with zeros for those of free text."""
-    out, step = np.zeros((len(frame), rules.width), np.float32), max(64, _CACHED_FEATURES // rules.width)
+    out, step = new_array((len(frame), rules.width), np.float32), max(64, _CACHED_FEATURES // rules.width)
     parts = [(joined, joined.read(frame, places)) for joined in rules._joined]
     for top in range(0, len(frame), step):
         for joined, values in parts:
@@ -365,7 +366,7 @@ def _first_error(rules: _TableRules, frame: pd.DataFrame) -> ValueError | None:
         return error
     return None
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #37348722
+# %% ../../nbs/4_library/tables/encoding.ipynb #9c171a75
 def _features(
     rules: _TableRules, frame: pd.DataFrame, device: Device, known: Mapping[str, NDArray[np.float32]]
 ) -> NDArray[np.float32]:
@@ -377,7 +378,8 @@ def _features(
         raise _first_error(rules, frame) or error from None
     for column, rule in rules._texts.items():
         name, cells = rules.columns[column], frame.iloc[:, places[column]]
-        out[:, starts[column] : starts[column + 1]] = known[name] if name in known else rule.features(cells, device)
+        values = known[name] if name in known else rule.features(cells, device)
+        copy_rows(values, out[:, starts[column] : starts[column + 1]])
     return out
 
 # %% ../../nbs/4_library/tables/encoding.ipynb #93f45720
