@@ -108,6 +108,15 @@ def test_a_folder_is_never_reused_for_other_data_or_options(tmp_path):
             run()
 
 
+def test_the_same_rows_are_known_in_any_container(tmp_path):
+    np.savez(tmp_path / "toy.npz", x=X, y=Y)
+    np.save(tmp_path / "x.npy", X)
+    started, mapped = Started(), np.load(tmp_path / "x.npy", mmap_mode="r")
+    for data in ((tmp_path / "toy.npz",), (X, Y), (mapped, Y), (torch.tensor(X), torch.tensor(Y))):
+        table = sweep(*data, grid={"width": [4]}, out=tmp_path / "sweep", callback=started, **SMALL)
+    assert len(started) == 1 and table.failure[0] is None
+
+
 def test_failures_stop_nothing_and_are_paid_for():
     with pytest.warns(match="2 of the 3 runs failed"):
         table = sweep(X, Y, grid={"lr": [1e6, -1, 0.1]}, width=4, **SMALL)

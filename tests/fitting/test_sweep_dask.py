@@ -14,6 +14,8 @@ from threadpoolctl import threadpool_info
 from wide_stoch_pac import load, sweep
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.experiments.tables import reproduce, stored
+from wide_stoch_pac.fitting.sweep_backends import find_workers
+from wide_stoch_pac.fitting.sweep_workers import Job, run_each
 
 dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
 
@@ -84,6 +86,12 @@ def test_a_cluster_gives_the_same_runs_and_survives_a_killed_worker(client, tmp_
     with parallel_config(backend="dask"):
         reproduce("table1", "tables", **trial)
     assert stored("table1", "tables", **trial)[0]["hardware"]["threads"] == 1
+
+    with parallel_config(backend="dask"):
+        workers, job = find_workers(None), Job(pow, 2, [3, 4])
+    for index, expected in enumerate([8, 16]):  # with every copy of the data lost in between
+        assert [each.value for each in run_each(workers, job, [index])] == [expected]
+        client.cancel(workers.scattered[job])
 
     (tmp_path / "runs").unlink()
     with parallel_config(backend="dask"):

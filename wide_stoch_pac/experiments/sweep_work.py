@@ -15,14 +15,14 @@ from torch import Tensor
 
 from ..fitting.sweep import sweep
 
-# %% ../../nbs/4_library/experiments/sweep_work.ipynb #b9d545af
+# %% ../../nbs/4_library/experiments/sweep_work.ipynb #6ac80a6e
 def small_sweep(
     folder: Path, images: Tensor, digits: Tensor, width: int, n_jobs: int, cold: bool = False
 ) -> Callable[[], list[float]]:
     """Work that sweeps two ratios and four seeds on a tenth of these images, and gives the eight bounds."""
     rows = max(20, len(images) // 10)
     x, y = images[:rows].cpu().numpy(), (digits[:rows] > 4).cpu().numpy()
-    options = {"width": max(2, width // 4), "epochs": max(1, rows // 300), "draws": 10 * rows, "device": "cpu"}
+    options = {"width": max(2, width // 4), "epochs": max(1, rows // 600), "draws": 10 * rows, "device": "cpu"}
     grid = {"ratio": [1, 2], "seed": range(4)}
 
     def work() -> list[float]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #964f5979
+# %% ../../nbs/4_library/fitting/sweep.ipynb #a70389ec
 import json
 import os
 import tempfile
@@ -15,6 +15,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..base.checks import check_count, warn
@@ -22,7 +24,9 @@ from ..base.doubts import Doubt, gathering_doubts, raised_doubts, suspect
 from ..base.files import write_file
 from ..base.stages import tracked
 from ..certification.splitting import RECENT_SPLITS
+from ..data.array_files import holds_arrays
 from ..data.inputs import as_examples, read_items
+from ..data.paths import read_path
 from ..data.texts import strings_in
 from .asking import check_aligned
 from .pipeline import Monitor, run_plan
@@ -76,15 +80,20 @@ def _fit_one(shared: Shared, point: Point) -> dict[str, bytes]:
         run.save(folder := Path(scratch, "run"))
         return files_under(folder)
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #0851f709
+# %% ../../nbs/4_library/fitting/sweep.ipynb #bf064f17
 def _read(x: Any, y: Any, points: Sequence[Point]) -> tuple[Any, Any]:
     x, y = (list(part) if isinstance(part, Iterator) else part for part in (x, y))
+    if type(x) is Tensor and x.dtype in (torch.uint8, torch.float32, torch.float64) and x.layout == torch.strided:
+        return x.numpy(force=True), y  # joblib shares an array, and would copy a tensor for each run
     if not isinstance(x, str | os.PathLike):
         return x, y
     for point in points:
         if point.refusal is None:
             check_aligned(x, y, point.options)
-    return as_examples(x, y, exact=True)
+    if not holds_arrays(Path(x).expanduser()):
+        return _read(*as_examples(x, y, exact=True), points)
+    rows, own = read_path(x, labelled=y is None)  # which stay in their file, if they are mapped
+    return rows, own if y is None else y
 
 
 def _data_digest(x: Any, y: Any) -> str:

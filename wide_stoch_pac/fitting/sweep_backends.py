@@ -44,7 +44,7 @@ def _mended(backend: Any) -> Any:
 
     return Mended(client=backend.client, **backend.submit_kwargs)
 
-# %% ../../nbs/4_library/fitting/sweep_backends.ipynb #a2ba8d04
+# %% ../../nbs/4_library/fitting/sweep_backends.ipynb #9b04245b
 @dataclass(frozen=True)
 class _DaskWorkers(Workers):
     scattered: dict[Job, Any] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class _DaskWorkers(Workers):
 
     def attempt(self, job: Job, indices: Sequence[int]) -> Iterator[Outcome]:
         client = self.backend.client
-        if job not in self.scattered or not client.who_has([sent := self.scattered[job]]).get(sent.key):
+        if job not in self.scattered or self.scattered[job].status != "finished":
             client.wait_for_workers(1)
             (self.scattered[job],) = client.scatter([replace(job, directory=None)], broadcast=True, hash=False)
         how = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "all"}

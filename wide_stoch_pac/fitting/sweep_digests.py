@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #43f6d758
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #2b88a70a
 import hashlib
 import sys
 import sysconfig
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from ..base.files import is_system_file
+from ..base.mapped import release
 from ..data.inputs import is_frame
 from ..data.texts import FILE
 from ..pictures.collection import Pictures
@@ -68,7 +69,7 @@ def _parts_of_class(kind: type) -> Iterator[object]:
         if isinstance(inner, FunctionType) or not name.startswith(("__", "_abc")):
             yield name, inner
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #9c5c55b9
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #08fd2d38
 _BLOCK_BYTES = 1 << 24
 
 
@@ -83,6 +84,7 @@ def _parts_of_array(array: Any) -> Iterator[object]:
                 block.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
             )
         yield block.tolist() if block.dtype.kind in "OT" else block.tobytes()
+        release(block)
 
 
 def _parts_of_path(path: Path) -> Iterator[object]:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #fbcdb8db
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #e5f9c995
 import math
 import textwrap
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from ..base.doubts import Doubt
@@ -46,7 +47,7 @@ def picked_from(certificate: BaseCertificate, runs: int, inequality: str | Inequ
         return tuple(charged.proved(_with_allowed_count(certificate, claim)) for claim in certificate.claims)
     return tuple(charged.statements)
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #bf4896d1
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #64d802da
 @dataclass(frozen=True, repr=False)
 class Pick:
     """A run that is picked from `runs`, and what holds of it with this `confidence`. `run` is its folder."""
@@ -65,7 +66,7 @@ class Pick:
         """The K that it owes."""
         return self.own.prior_candidates * self.runs
 
-    @property
+    @cached_property
     def statements(self) -> tuple[Statement, ...]:
         return picked_from(self.own, self.runs, self.options.get("inequality", "kl"))
 

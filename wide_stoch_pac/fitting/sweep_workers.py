@@ -98,8 +98,8 @@ class _ProcessSettings:
 
 _PROCESS = _ProcessSettings()
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #eeb838b6
-@dataclass(frozen=True, eq=False)
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #95aae59c
+@dataclass(frozen=True, eq=False, repr=False)
 class Job:
     """`work(shared, item)` for each of the `items`, on this many `threads`, or on all if that is None."""
 
