@@ -391,6 +391,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'wide_stoch_pac/base/streaming.py'),
                                                'wide_stoch_pac.base.streaming._slice': ( '4_library/base/streaming.html#_slice',
                                                                                          'wide_stoch_pac/base/streaming.py'),
+                                               'wide_stoch_pac.base.streaming.column_means': ( '4_library/base/streaming.html#column_means',
+                                                                                               'wide_stoch_pac/base/streaming.py'),
                                                'wide_stoch_pac.base.streaming.first_not_finite': ( '4_library/base/streaming.html#first_not_finite',
                                                                                                    'wide_stoch_pac/base/streaming.py'),
                                                'wide_stoch_pac.base.streaming.map_blocks': ( '4_library/base/streaming.html#map_blocks',

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from wide_stoch_pac import fit, verify
 from wide_stoch_pac.base import mapped
-from wide_stoch_pac.base.streaming import StreamedRows, tensor_of
+from wide_stoch_pac.base.streaming import column_means, tensor_of
 from wide_stoch_pac.tables import scaling
 
 pytestmark = pytest.mark.filterwarnings("ignore:The network almost never predicts")
@@ -27,7 +27,6 @@ X = (RNG.normal(size=(90, 7)) + Y[:, None]).astype(np.float32)
 PIXELS = (RNG.integers(200, size=(90, 6, 5, 3)) + 50 * Y[:, None, None, None]).astype(np.uint8)
 QUICK = {"width": 6, "epochs": 1, "draws": 1, "device": "cpu"}
 FIXED = {"width": 6, "epochs": 1, "predictor": "fixed", "networks": 1, "prior_epochs": 1, "device": "cpu"}
-FORMATS = Path(__file__).parents[1] / "format_3"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -131,15 +130,10 @@ def test_allocations_do_not_grow_with_the_file(options, as_mapped, tmp_path, mon
     assert sys.platform != "linux" or resident_bytes(x.filename) == 0
 
 
-def test_embeddings_that_would_fill_the_memory_are_streamed_from_the_cache(tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
-    pictures = RNG.integers(256, size=(60, 12, 12, 3), dtype=np.uint8)
-    options = FIXED | {"prior": "learnt", "backbone": FORMATS / "backbone/encoder", "cache": tmp_path}
-    expected = fit(pictures, Y[:60], **options)
-    monkeypatch.setattr(mapped, "LARGE", 100)
-    monkeypatch.setattr(mapped, "usable_memory", lambda: 400)
-    run = fit(pictures, Y[:60], **options)
-    assert run.to_json() == expected.to_json() and isinstance(run.features(pictures), StreamedRows)
+@pytest.mark.parametrize("columns", [1, 7, 32, 33, 63, 64, 77, 131])
+def test_the_means_of_streamed_columns_are_torchs_own(columns, as_mapped):
+    x = np.random.default_rng(0).random((700, columns), np.float32)
+    assert torch.equal(column_means(tensor_of(as_mapped(x, large=2000))), torch.from_numpy(x).mean(0))
 
 
 def test_the_command_maps_a_folder_of_npy_files_and_unpacks_a_large_archive(cli, monkeypatch):

@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from wide_stoch_pac import fit, load, verify
+from wide_stoch_pac.base import mapped
+from wide_stoch_pac.base.streaming import StreamedRows
 from wide_stoch_pac.experiments.embedding_work import embedding_pictures, embedding_texts
 from wide_stoch_pac.features import cache, model_folders, text_backbone
 from wide_stoch_pac.features.cache import reusing_embeddings
@@ -138,6 +140,21 @@ def test_a_search_embeds_each_picture_once_and_a_second_fit_reads_the_cache(tmp_
     assert once == cold == len(PIXELS) + planning and checked - planning == len(list(tmp_path.glob("cache/*/*"))) < 5
     assert warm.certificate == plain.certificate
     assert "forged the cache" in warm.summary() and "cache" not in plain.summary()
+
+
+@pytest.mark.parametrize("kind", ["pictures", "texts"])
+def test_embeddings_that_would_fill_the_memory_are_streamed_from_the_cache(kind, tmp_path, monkeypatch):
+    (for_pictures if kind == "pictures" else for_texts)(tmp_path)
+    x = PIXELS if kind == "pictures" else [" ".join(WORDS[5 + n % 6] for n in row) for row in PIXELS[:, :, 0, 0]]
+    options = QUICK | {"prior": "learnt", "prior_epochs": 1, "backbone": tmp_path, "cache": tmp_path / "cache"}
+    expected = fit(x, LABELS, **options)
+    monkeypatch.setattr(mapped, "LARGE", 100)
+    monkeypatch.setattr(mapped, "BLOCK", 400)
+    monkeypatch.setattr(mapped, "usable_memory", lambda: 400)
+    run = fit(x, LABELS, **options)
+    assert run.to_json() == expected.to_json() and isinstance(run.features(x), StreamedRows)
+    run.save(tmp_path / "run")
+    assert verify(tmp_path / "run", x, LABELS)
 
 
 def test_verify_exposes_a_cache_that_was_forged_to_give_the_labels_away(tmp_path, monkeypatch):

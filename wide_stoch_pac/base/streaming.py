@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/base/streaming.ipynb #f7f7a960
+# %% ../../nbs/4_library/base/streaming.ipynb #25bcd847
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partialmethod
@@ -16,7 +16,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from wide_stoch_pac.base.mapped import goes_to_file, is_streamed, mapping_of, new_array, release, row_slices, take_rows
+from wide_stoch_pac.base import mapped
+from wide_stoch_pac.base.mapped import (
+    column_blocks,
+    goes_to_file,
+    is_streamed,
+    mapping_of,
+    new_array,
+    release,
+    row_slices,
+    take_rows,
+)
 
 # %% ../../nbs/4_library/base/streaming.ipynb #0c728558
 class _Batches(Sequence[Tensor]):
@@ -180,6 +190,17 @@ def first_not_finite(x: Tensor) -> int | None:
         if block.numel() and not torch.stack(block.aminmax()).isfinite().all():
             return int(rows.start) + int(block.flatten(1).isfinite().all(1).int().argmin())
     return None
+
+# %% ../../nbs/4_library/base/streaming.ipynb #532dad9a
+def column_means(x: Tensor) -> Tensor:
+    """`x.mean(0)`, for a matrix."""
+    if x.nbytes <= mapped.LARGE or not _plain(x).is_cpu:
+        return x.mean(0)
+    blocks, means = column_blocks(_plain(x).detach().numpy(), 32), []
+    for start in range(0, max(1, x.shape[1] - 31), 32):
+        group = np.hstack([next(blocks), *(blocks if x.shape[1] - start < 64 else ())])  # the last takes any others
+        means.append(torch.from_numpy(np.ascontiguousarray(group)).mean(0))
+    return torch.cat(means).to(x.device)
 
 # %% ../../nbs/4_library/base/streaming.ipynb #6cdc72af
 def output_for(source: Tensor, *shape: int) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TableLaw', 'TablePrior']
 
-# %% ../../nbs/2_beyond/08c_tables.ipynb #0df75799
+# %% ../../nbs/2_beyond/08c_tables.ipynb #73777d68
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from ..base.checks import check_count
-from ..base.mapped import releasing
 from ..base.precision import full_precision
 from ..base.runtime import one_blas_thread, own_settings, torch_stream
-from ..base.streaming import map_blocks, subset
+from ..base.streaming import column_means, map_blocks, subset
 from ..network.priors import Law
 from .calibration import log_weights
 from wide_stoch_pac.training.cross_fitting import (
@@ -160,7 +159,7 @@ def law_around(network: PlainNetwork, x: Tensor, noise: float = 0.1) -> Law:
         "1.bias": (network.second_bias.float(), noise),
     }
 
-# %% ../../nbs/2_beyond/08c_tables.ipynb #4b4dd280
+# %% ../../nbs/2_beyond/08c_tables.ipynb #5600bdff
 class CrossFit:
     """The folds of the rows x, and the sample of them that is `scored`, on which any members can be trained."""
 
@@ -168,8 +167,7 @@ class CrossFit:
         if x.ndim != 2 or len(x) < 2 or labels.shape != x.shape[:1]:
             raise ValueError(f"a prior for tables needs at least 2 rows of features, each with a label, not {x.shape}")
         self.outputs, self.generator = outputs, torch_stream("table prior", seed, x.device)
-        with releasing(x):
-            self.fold, self.centre = assign_folds(labels, self.generator, groups), x.mean(0).to(x.device)
+        self.fold, self.centre = assign_folds(labels, self.generator, groups), column_means(x)
         self.x = map_blocks(lambda rows: rows - self.centre, x)
         self.batch_size = round(256 * min(table_growth(len(x)), 4))
         order = torch.randperm(len(x), generator=self.generator, device=x.device)
