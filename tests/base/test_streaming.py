@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from wide_stoch_pac import fit, verify
 from wide_stoch_pac.base import mapped
 from wide_stoch_pac.base.streaming import column_means, tensor_of
+from wide_stoch_pac.data.inputs import as_examples
 from wide_stoch_pac.tables import scaling
 
 pytestmark = pytest.mark.filterwarnings("ignore:The network almost never predicts")
@@ -156,3 +157,13 @@ def test_the_command_maps_a_folder_of_npy_files_and_unpacks_a_large_archive(cli,
     Path("data/x.npy").write_bytes(Path("data/x.npy").read_bytes()[:-4])
     status, _, said = cli("train", "data")
     assert status == 2 and "x.npy" in said and "truncated or damaged" in said
+
+
+@pytest.mark.filterwarnings("ignore:Left out the files")
+def test_npy_files_beside_classes_of_texts_do_not_hide_them(tmp_path):
+    np.save(tmp_path / "x_train.npy", X)
+    np.save(tmp_path / "y_train.npy", Y)
+    for name, rows in (("ham", len(X)), ("spam", 2)):  # one sub-folder is no set of classes
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.txt").write_text(name)
+        assert len(as_examples(tmp_path)[0]) == rows

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/base/streaming.ipynb #25bcd847
+# %% ../../nbs/4_library/base/streaming.ipynb #732fdfa6
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partialmethod
 from typing import Any
 
@@ -92,7 +94,7 @@ class StreamedRows(Tensor):
     new_ones: Any = partialmethod(_new, "new_ones")
     new_zeros: Any = partialmethod(_new, "new_zeros")
 
-# %% ../../nbs/4_library/base/streaming.ipynb #89c7e000
+# %% ../../nbs/4_library/base/streaming.ipynb #a733275a
 def streamed(x: Tensor, device: str | torch.device | None = None) -> Tensor:
     """x for use on `device`, or where it is. If it is large and in a file it stays there, and otherwise it moves."""
     if not is_streamed(x):
@@ -104,8 +106,8 @@ def streamed(x: Tensor, device: str | torch.device | None = None) -> Tensor:
 
 def tensor_of(array: NDArray[Any], device: str | torch.device | None = None) -> Tensor:
     """`torch.from_numpy`, and then `streamed`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of read-only arrays, but we never write to one
+    # Torch warns of read-only arrays, but we never write to one.
+    with nullcontext() if array.flags.writeable else warnings.catch_warnings(action="ignore"):
         x = torch.from_numpy(array)
     if mapping := mapping_of(array):
         vars(x.untyped_storage())["mapping"] = mapping  # which every view shares
@@ -163,9 +165,12 @@ def _slice(x: Tensor, rows: slice) -> Tensor:
     _release(view)
     return batch
 
-# %% ../../nbs/4_library/base/streaming.ipynb #515ea0b1
+# %% ../../nbs/4_library/base/streaming.ipynb #0e54f648
 def row_blocks(x: Tensor) -> Iterator[Tensor]:
     """All the rows of x, in blocks on its device. They may be views."""
+    if mapping_of(x) is None:
+        yield x
+        return
     for rows in row_slices(x):
         yield (view := _plain(x)[rows]).to(x.device)
         _release(view)
@@ -187,7 +192,7 @@ def map_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> T
 def first_not_finite(x: Tensor) -> int | None:
     """The first row that holds NaN or an infinite value, if there is one."""
     for block, rows in zip(row_blocks(x), row_slices(x), strict=True):
-        if block.numel() and not torch.stack(block.aminmax()).isfinite().all():
+        if block.numel() and not all(map(math.isfinite, block.aminmax())):
             return int(rows.start) + int(block.flatten(1).isfinite().all(1).int().argmin())
     return None
 

@@ -6,7 +6,7 @@
 __all__ = ['CIFAR_CLASSES', 'Data', 'read_idx', 'idx_folder', 'read_idx_folder', 'holds_arrays', 'read_npz',
            'holds_cifar_batches']
 
-# %% ../../nbs/4_library/data/array_files.ipynb #e559aab0
+# %% ../../nbs/4_library/data/array_files.ipynb #96aa30b4
 import contextlib
 import hashlib
 import io
@@ -28,6 +28,8 @@ from ..base.checks import warn
 from ..base.mapped import goes_to_file, new_array, release, row_slices
 from ..base.memory import check_memory
 from ..base.unpacking import parsing, unpack
+from .texts import TEXT_SUFFIXES
+from ..pictures.decoding import SUFFIXES
 from ..tables.messages import errors_from_file
 
 # %% ../../nbs/4_library/data/array_files.ipynb #e704c604
@@ -159,7 +161,7 @@ def _as_flat_labels(y: NDArray[Any]) -> NDArray[Any]:
     flat = y[:, 0] if y.shape[1:] == (1,) else y
     return np.char.decode(flat, "utf-8", "backslashreplace") if flat.dtype.kind == "S" else flat
 
-# %% ../../nbs/4_library/data/array_files.ipynb #51fd25cc
+# %% ../../nbs/4_library/data/array_files.ipynb #ea99529a
 _NPZ = "an .npz archive", "it is truncated or damaged, so save or copy it again"
 
 
@@ -208,11 +210,15 @@ def _npy_files(path: Path) -> dict[str, Path]:
 
 
 def holds_arrays(name: str | os.PathLike[str]) -> bool:
-    """Is this an .npz or an .npy file, or a folder that has examples in an .npy file?"""
+    """Is this an .npz or an .npy file, or a folder that has its examples in an .npy file and in no other form?"""
     if not (path := Path(name).expanduser()).is_dir():
         return path.suffix.lower() in (".npz", ".npy")
     stored = _stored_names(list(_npy_files(path)))
-    return bool(stored["x"] or stored["x_test"])
+    if not (stored["x"] or stored["x_test"]) or idx_folder(path) or holds_cifar_batches(path):
+        return False
+    classes = (file.parent for file in path.glob("*/**/*") if file.suffix.lower() in {*SUFFIXES, *TEXT_SUFFIXES})
+    first = next(classes, None)
+    return all(other == first for other in classes)
 
 
 def _wanted(names: list[str], only: str | None) -> dict[str, str]:

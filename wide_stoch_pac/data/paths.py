@@ -30,17 +30,17 @@ from wide_stoch_pac.pictures.folders import (
     read_pictures,
 )
 
-# %% ../../nbs/4_library/data/paths.ipynb #c98d2e1a
+# %% ../../nbs/4_library/data/paths.ipynb #e4842bb6
 def is_picture_path(name: PathName) -> bool:
-    """Is this a picture's file, or a folder that holds no IDX files, no batches of CIFAR-10 and no classes of texts?"""
+    """Is this a picture's file, or a folder that holds no arrays, no batches of CIFAR-10 and no classes of texts?"""
     if (path := Path(name).expanduser()).is_dir():
         return not (holds_arrays(path) or idx_folder(path) or holds_cifar_batches(path) or is_text_folder(path))
     return path.suffix.lower() in SUFFIXES | UNREADABLE or (path.is_file() and is_picture_file(path))
 
-# %% ../../nbs/4_library/data/paths.ipynb #595d736e
+# %% ../../nbs/4_library/data/paths.ipynb #e80d0485
 @scanning_once()
 def read_folder(folder: PathName, encoding: str | None = None) -> Data:
-    """The data set in a folder of pictures, of texts, of IDX files, or of CIFAR-10's batches.
+    """The data set in a folder of pictures, of texts, of IDX or .npy files, or of CIFAR-10's batches.
 
     Pictures come as `Pictures`, and texts, which are in this `encoding` if it is given, as a frame.
     """
