@@ -4701,6 +4701,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'wide_stoch_pac/network/modules/memory.py'),
                                                        'wide_stoch_pac.network.modules.memory.lengths_seen_by': ( '4_library/network/modules/memory.html#lengths_seen_by',
                                                                                                                   'wide_stoch_pac/network/modules/memory.py'),
+                                                       'wide_stoch_pac.network.modules.memory.listed_weights': ( '4_library/network/modules/memory.html#listed_weights',
+                                                                                                                 'wide_stoch_pac/network/modules/memory.py'),
                                                        'wide_stoch_pac.network.modules.memory.marked_rows': ( '4_library/network/modules/memory.html#marked_rows',
                                                                                                               'wide_stoch_pac/network/modules/memory.py'),
                                                        'wide_stoch_pac.network.modules.memory.note_length': ( '4_library/network/modules/memory.html#note_length',

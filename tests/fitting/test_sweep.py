@@ -117,6 +117,14 @@ def test_the_same_rows_are_known_in_any_container(tmp_path):
     assert len(started) == 1 and table.failure[0] is None
 
 
+def test_a_run_leaves_the_users_modules_as_their_keys_know_them():
+    model, features = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3)), nn.Linear(X.shape[1], 4)
+    options = SMALL | {"model": model, "features": features, "prior": "normal"}
+    first = sweep(X, Y, grid={"pretrained": [False, True]}, **options)
+    assert first.failure.isna().all()
+    assert [point.key for point in grid_points({"pretrained": [False, True]}, options)] == first.key.tolist()
+
+
 def test_failures_stop_nothing_and_are_paid_for():
     with pytest.warns(match="2 of the 3 runs failed"):
         table = sweep(X, Y, grid={"lr": [1e6, -1, 0.1]}, width=4, **SMALL)

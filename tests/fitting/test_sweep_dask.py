@@ -10,8 +10,9 @@ import pytest
 import torch
 from joblib import parallel_config
 from threadpoolctl import threadpool_info
+from torch import nn
 
-from wide_stoch_pac import load, sweep
+from wide_stoch_pac import fit, load, sweep
 from wide_stoch_pac.data.datasets import toy_clusters
 from wide_stoch_pac.experiments.tables import reproduce, stored
 from wide_stoch_pac.fitting.sweep_backends import find_workers
@@ -81,6 +82,14 @@ def test_a_cluster_gives_the_same_runs_and_survives_a_killed_worker(client, tmp_
     assert [load(run).to_json() for run in table.run] == [load(run).to_json() for run in alone.run]
     assert Rows.sent == 1
     assert set(witness.runs()) == {f"{pid}:1" for pid in client.run(os.getpid).values()}
+
+    trained = fit(X, Y, model=nn.Linear(X.shape[1], 3), predictor="fixed", prior="normal", epochs=2, networks=1)
+    (copy := nn.Linear(X.shape[1], 3)).load_state_dict(trained.module()[0].module.state_dict())
+    with parallel_config(backend="dask"), pytest.warns(match="1 runs failed"):
+        leaked = sweep(X, Y, grid={"epochs": [1]}, model=copy, pretrained=True, draws=300)
+    with pytest.raises(ValueError) as refusal:  # for a reason that only the caller's process knew
+        fit(X, Y, epochs=1, model=copy, pretrained=True, draws=300)
+    assert leaked.failure[0] == f"ValueError: {refusal.value}"
 
     trial = {"only": ["invkl"], "examples": 100, "width": 4, "epochs": 1, "draws": 100}
     with parallel_config(backend="dask"):

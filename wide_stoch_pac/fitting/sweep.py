@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #a70389ec
+# %% ../../nbs/4_library/fitting/sweep.ipynb #78fcd8fd
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +36,7 @@ from .sweep_digests import content_digest
 from .sweep_folder import SweepFolder, opened_folder
 from .sweep_grid import Grid, Point, grid_points
 from .sweep_workers import Job, Outcome, Workers, files_under, run_each
+from ..network.modules.memory import listed_weights
 from ..saved.opening import RECORD_FILE
 from ..saved.record import Record
 from ..tables.messages import option_style
@@ -43,7 +44,7 @@ from ..tables.messages import option_style
 if TYPE_CHECKING:  # a worker does without pandas
     from wide_stoch_pac.fitting.sweep_table import Result, SweepTable
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #20e732f1
+# %% ../../nbs/4_library/fitting/sweep.ipynb #1e884cc2
 @dataclass(frozen=True, eq=False)
 class Shared:
     """What all the runs of a sweep are given. `origin` goes to `plan_fit`, and `style` to `option_style`."""
@@ -55,6 +56,7 @@ class Shared:
     style: Callable[[str, object], str] | None = None
     monitor: Monitor = field(default_factory=Monitor)
     splits: tuple[Any, ...] = field(default_factory=lambda: tuple(RECENT_SPLITS))
+    trained: Mapping[str, bytes] = field(default_factory=lambda: dict(listed_weights()))
     saves: bool = True
 
 
@@ -68,6 +70,7 @@ def _monitor(monitor: Monitor, point: Point) -> Monitor:
 def _fit_one(shared: Shared, point: Point) -> dict[str, bytes]:
     """The run's files, or its record alone if it is not to be saved."""
     RECENT_SPLITS.extend([split for split in shared.splits if split not in tuple(RECENT_SPLITS)])
+    listed_weights().update(shared.trained)
     with nullcontext() if shared.style is None else option_style(shared.style):
         with gathering_doubts(apart=True):
             for doubt in shared.doubts:
@@ -80,7 +83,7 @@ def _fit_one(shared: Shared, point: Point) -> dict[str, bytes]:
         run.save(folder := Path(scratch, "run"))
         return files_under(folder)
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #bf064f17
+# %% ../../nbs/4_library/fitting/sweep.ipynb #94069aa5
 def _read(x: Any, y: Any, points: Sequence[Point]) -> tuple[Any, Any]:
     x, y = (list(part) if isinstance(part, Iterator) else part for part in (x, y))
     if type(x) is Tensor and x.dtype in (torch.uint8, torch.float32, torch.float64) and x.layout == torch.strided:
@@ -99,13 +102,11 @@ def _read(x: Any, y: Any, points: Sequence[Point]) -> tuple[Any, Any]:
 def _data_digest(x: Any, y: Any) -> str:
     if isinstance(x, Dataset | DataLoader):
         x = list(map(content_digest, read_items(x)))
-    elif (names := strings_in(x)) and all(
-        isinstance(name, str | os.PathLike) and os.path.isfile(name) for name in names
-    ):
+    elif (names := strings_in(x)) and all(os.path.isfile(str(name)) for name in names):
         x = [(Path(name).name, Path(name)) for name in names]
     return content_digest((x, y))
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #8b75c9c0
+# %% ../../nbs/4_library/fitting/sweep.ipynb #bcf28e11
 def _waves(points: Sequence[Point]) -> list[list[int]]:
     leaders: dict[str, int] = {}
     for index, point in enumerate(points):
@@ -122,12 +123,12 @@ def _with_absolute_cache(point: Point) -> Point:
     return replace(point, options=point.options | {"cache": Path(cache).expanduser().absolute()})
 
 
-def _outcomes(shared: Shared, points: Sequence[Point], workers: Workers, threads: int) -> Iterator[Outcome]:
+def _outcomes(shared: Shared, points: Sequence[Point], workers: Workers, threads: int) -> Generator[Outcome]:
     job = Job(_fit_one, shared, [*map(_with_absolute_cache, points)], threads)
     for wave in _waves(points):
         yield from run_each(workers, job, wave)
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #f0a417e4
+# %% ../../nbs/4_library/fitting/sweep.ipynb #e86c8c4d
 def _kept(folder: SweepFolder, point: Point, outcome: Outcome) -> "Result":
     from wide_stoch_pac.fitting.sweep_table import Result
 
@@ -159,14 +160,13 @@ def run_sweep(
         for result in results.values():
             report(result, result.failure is None)
         missing, warned = [point for point in points if point not in results], set[str]()
-        outcomes = _outcomes(replace(shared, saves=out is not None), missing, workers, threads)
-        for outcome in outcomes:
-            result = results[missing[outcome.index]] = _kept(folder, missing[outcome.index], outcome)
-            report(result, False)
-            for message in outcome.warnings:
-                if message not in warned:
-                    warned.add(message)
+        with closing(_outcomes(replace(shared, saves=out is not None), missing, workers, threads)) as outcomes:
+            for outcome in outcomes:
+                result = results[missing[outcome.index]] = _kept(folder, missing[outcome.index], outcome)
+                report(result, False)
+                for message in (each for each in outcome.warnings if each not in warned):
                     warn(message)
+                warned.update(outcome.warnings)
         table = sweep_table([results[point] for point in points], folder)
         if folder.path is not None:
             write_file(folder.path / "sweep.csv", table._as_csv())

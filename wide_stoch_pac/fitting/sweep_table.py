@@ -62,7 +62,7 @@ def _cells(record: Record, pick: Pick) -> dict[str, Any]:
             cells[name] = each.bound
     return cells | {f"measured {each.gain}": each.chosen[1] for each in record.facts.tradeoffs}
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #a992e9f5
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #ae055643
 class SweepTable(pd.DataFrame):
     """What `sweep` returns: a row for each run."""
 
@@ -91,7 +91,7 @@ class SweepTable(pd.DataFrame):
     def plot_bound(self, option: str | None = None, column: str = "bound") -> "Figure":
         """Draw `bound`, or another column, against an option of the grid, which by default is its first."""
         check_name("option on the grid", option := option or next(iter(self._grid), ""), self._grid)
-        check_name("column", column, [name for name in self if name not in ("failure", "doubts", "run", "key")])
+        check_name("column", column, [str(name) for name in self if name not in ("failure", "doubts", "run", "key")])
         others = [name for name in self._grid if name not in (option, "seed") and len(set(map(str, self[name]))) > 1]
         return _plot(self, option, column, others)
 

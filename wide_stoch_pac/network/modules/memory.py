@@ -54,7 +54,7 @@ def remember(
             if supplied is not None:
                 _BY_WEIGHTS.update(dict.fromkeys(set(_signatures(part.parameters(False))) - unchanged, sample))
 
-# %% ../../../nbs/4_library/network/modules/memory.ipynb #ebe74927
+# %% ../../../nbs/4_library/network/modules/memory.ipynb #7e11bf59
 def remember_training(
     module: nn.Module, seen: Seen, supplied: Iterable[Tensor], trained: Collection[str] | None = None
 ) -> None:
@@ -95,6 +95,11 @@ def forget(module: nn.Module) -> None:
         vars(part).pop(_ATTRIBUTE, None)
     for model in transformers_parts(module):
         vars(model.config).pop(_CONFIG_KEY, None)
+
+
+def listed_weights() -> dict[str, bytes]:
+    """This process's own list of trained weights, which another must be told of if it works on our behalf."""
+    return _BY_WEIGHTS
 
 
 def marked_rows(module: nn.Module) -> NDArray[np.int64]:
