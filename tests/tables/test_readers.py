@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wide_stoch_pac._released.table_readers import read_labelled, read_table
-from wide_stoch_pac.tables.csv_files import decode, write_labels
+from wide_stoch_pac.tables.csv_files import read_lines, write_labels
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 CLEAN = "age,height,city,kind\n31,1.82,Zürich,a\n45,1.6,Köln,b\n27,,Zürich,b\n62,-1250.5,Köln,a\n38,0.125,Köln,a\n"
@@ -79,7 +79,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(saved, name):
 @pytest.mark.parametrize("cell", ["é", "É", "ÄÖÜ", "°C", "€5", "½", "“q”", "µg;m²", "±1,§2", "Ø\t–", "<=50K,(3),***"])
 def test_the_shortest_file_is_decoded_exactly(cell, encoding):
     for lines in (["a", cell], ["a,y", f"{cell},{cell}", ""], ["y", *[cell] * 5]):
-        assert decode("\r\n".join(lines).encode(encoding), None, []) == lines
+        assert list(read_lines("\r\n".join(lines).encode(encoding), None, [])) == lines
 
 
 WORDS = st.text("abcé ,;|\t\"'\n", max_size=6).map(lambda text: f"w{text}w")

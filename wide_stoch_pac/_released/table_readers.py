@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/released/table_readers.ipynb #18effd3a
+# %% ../../nbs/4_library/released/table_readers.ipynb #e8e3f59e
 import codecs
 import re
 from collections.abc import Collection, Sequence
@@ -26,10 +26,11 @@ from wide_stoch_pac.tables.column_names import (
     nonempty_positions,
     positions_by_name,
 )
-from wide_stoch_pac.tables.csv_files import JOIN
+from wide_stoch_pac.tables.csv_files import read_lines
 from wide_stoch_pac.tables.encoding import TableEncoder
 from wide_stoch_pac.tables.file_formats import read_file
 from wide_stoch_pac.tables.messages import errors_from_file, listed, option_style
+from wide_stoch_pac.tables.records import JOIN
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
@@ -195,7 +196,7 @@ def as_text(path: str | Path, notes: list[str], sheet: str | None = None, usual_
     text = table.frame.to_csv(sep="\t", index=False, header=table.sheet is None, lineterminator="\n")
     return Text(text.encode(errors="replace"), True, table.sheet is None or None, table.sheet)
 
-# %% ../../nbs/4_library/released/table_readers.ipynb #4aa695d1
+# %% ../../nbs/4_library/released/table_readers.ipynb #67b7b1f0
 def open_sheet(
     path: str | Path, given: Dialect, like: Sequence[str] = (), layout: Layout | None = None, empty_rows: bool = False
 ) -> Sheet:
@@ -203,7 +204,13 @@ def open_sheet(
     sheet = read_sheet(path, given, like, layout, empty_rows)
     if sheet.converted:
         sheet.records = list(map(JOIN.join, zip(*map(sheet.column, range(sheet.width)), strict=True)))
+    sheet.records = list(sheet.records)
     return sheet
+
+
+def decode(data: bytes, encoding: str | None, notes: list[str], usual: str | None = None) -> list[str]:
+    """The lines of a file, as a list."""
+    return list(read_lines(data, encoding, notes, usual))
 
 
 def counts_rows(records: Sequence[str]) -> bool:

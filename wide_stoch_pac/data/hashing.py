@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Hashes', 'row_hashes', 'fingerprint', 'measurement_hashes']
 
-# %% ../../nbs/4_library/data/hashing.ipynb #cb44d860
+# %% ../../nbs/4_library/data/hashing.ipynb #3bc80f15
 import hashlib
 import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,12 +28,14 @@ from ..features.lazy_examples import LazyExamples
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# %% ../../nbs/4_library/data/hashing.ipynb #e3b1e766
+    from wide_stoch_pac.tables.canonical_rows import Block
+
+# %% ../../nbs/4_library/data/hashing.ipynb #1ff412e9
 Hashes = NDArray[np.int64]
 
 
 def _digests(rows: Iterable[Any]) -> Hashes:
-    digests, found = (hashlib.sha256(row).digest() for row in rows), bytearray()
+    digests, found = map(type(hashlib.sha256()).digest, map(hashlib.sha256, rows)), bytearray()
     while block := b"".join(islice(digests, 1024)):
         found += np.frombuffer(block, "<i8")[::4].tobytes()
     return np.frombuffer(found, "<i8").copy()
@@ -49,35 +50,33 @@ def _blocks(x: Tensor, dtype: torch.dtype) -> Iterator[NDArray[Any]]:
     for block in tracked(streamed(x).split(1024), "fingerprinting the rows"):
         yield (block.flatten(1).to("cpu", dtype) + 0.0).contiguous().numpy()  # adding 0 turns −0 into 0
 
-# %% ../../nbs/4_library/data/hashing.ipynb #621a1ad1
-def _cells(frame: "DataFrame") -> tuple[NDArray[np.float64], list[str]]:
-    from wide_stoch_pac.tables.encoding import canonical_cells  # only tables need pandas
+# %% ../../nbs/4_library/data/hashing.ipynb #c1e60304
+def _cells(frame: "DataFrame") -> "Iterator[Block]":
+    from wide_stoch_pac.tables.canonical_rows import canonical_blocks  # only tables need pandas
 
-    numbers, text = canonical_cells(frame, dtype=np.float64)
-    numbers += 0.0
-    return np.asarray(numbers, np.float64), text
-
-
-def _cell_blocks(frame: "DataFrame") -> Iterator[tuple[NDArray[np.float64], list[str]]]:
-    from wide_stoch_pac.tables.encoding import canonical_blocks
-
-    return canonical_blocks(frame)
+    for numbers, pieces in canonical_blocks(frame):
+        numbers += 0.0
+        yield numbers, pieces
 
 
-def _table_hashes(numbers: NDArray[np.float64], text: Sequence[str]) -> Hashes:
+def _all_numbers(frame: "DataFrame") -> NDArray[np.float64]:
+    return np.concatenate([numbers for numbers, _ in _cells(frame)])
+
+
+def _table_hashes(numbers: NDArray[np.float64], pieces: Sequence[list[bytes]]) -> Hashes:
     with np.errstate(over="ignore"):
         rounded = numbers.astype("<f4")
     rounded += np.float32(0)
-    return _digests(map(operator.add, _row_bytes(rounded), map(str.encode, text)))
+    return _digests(map(b"".join, zip(_row_bytes(rounded), *pieces, strict=True)))
 
-# %% ../../nbs/4_library/data/hashing.ipynb #84e14e9d
+# %% ../../nbs/4_library/data/hashing.ipynb #630b75f7
 def row_hashes(x: Examples) -> Hashes:
     """The first eight bytes of each row's SHA-256 digest."""
     if isinstance(x, LazyExamples):
         return np.asarray(x.hashes()[0])
     if isinstance(x, Tensor):
         return _digests(row for block in _blocks(x, torch.float32) for row in block)
-    return np.concatenate([_table_hashes(*block) for block in _cell_blocks(x)])
+    return np.concatenate([_table_hashes(*block) for block in _cells(x)])
 
 
 def fingerprint(hashes: Hashes, labels: Tensor, classes: Sequence[object]) -> str:
@@ -85,28 +84,21 @@ def fingerprint(hashes: Hashes, labels: Tensor, classes: Sequence[object]) -> st
     rows, indices = hashes.astype("<i8").tobytes(), labels.cpu().numpy().astype("<i8").tobytes()
     return hashlib.sha256(rows + indices + "\n".join(map(str, classes)).encode()).hexdigest()
 
-# %% ../../nbs/4_library/data/hashing.ipynb #2bab6a89
-def _exact_hashes(numbers: Tensor) -> Hashes:
-    def rows(block: NDArray[np.float64]) -> list[bytes]:
-        with np.errstate(over="ignore"):
-            rounded = block.astype("<f4")
-        lossless = ((rounded == block) | np.isnan(block)).all(1)
-        if lossless.all():
-            return _row_bytes(rounded)
-        found = _row_bytes(block)
-        for row, short in zip(np.flatnonzero(lossless).tolist(), _row_bytes(rounded[lossless]), strict=True):
-            found[row] = short
-        return found
-
-    return _digests(chain.from_iterable(map(rows, _blocks(numbers, torch.float64))))
+# %% ../../nbs/4_library/data/hashing.ipynb #763ee618
+def _exact_hashes(numbers: NDArray[np.float64]) -> Hashes:
+    with np.errstate(over="ignore"):
+        rounded = numbers.astype("<f4")
+    lossless, found = ((rounded == numbers) | np.isnan(numbers)).all(1), np.empty(len(numbers), np.int64)
+    found[lossless] = _digests(_row_bytes(rounded[lossless]))
+    found[~lossless] = _digests(_row_bytes(numbers[~lossless] if lossless.any() else numbers))
+    return found
 
 
-def _in_own_order(frame: "DataFrame", by_name: NDArray[np.float64]) -> Tensor:
-    names = list(map(str, frame.columns.to_numpy(object)))
-    place = {name: index for index, name in enumerate(sorted(names))}
-    return torch.from_numpy(by_name.take([place[name] for name in names], axis=1))
+def _own_order(frame: "DataFrame") -> NDArray[np.intp]:
+    """The place of each column among those sorted by name."""
+    return np.array(list(map(str, frame.columns)), object).argsort().argsort()
 
-# %% ../../nbs/4_library/data/hashing.ipynb #71103a0c
+# %% ../../nbs/4_library/data/hashing.ipynb #066af215
 def _spelling_hashes(frame: "DataFrame") -> Hashes | None:
     from wide_stoch_pac.tables.cells import is_free_text, trim
 
@@ -126,13 +118,16 @@ class RowHashes:
     @classmethod
     def of(cls, x: Examples) -> "RowHashes":
         if is_frame(x):
-            both = [(_table_hashes(*block), _exact_hashes(_in_own_order(x, block[0]))) for block in _cell_blocks(x)]
+            own = _own_order(x)
+            both = [(_table_hashes(numbers, text), _exact_hashes(numbers.take(own, 1))) for numbers, text in _cells(x)]
             rounded, exact = np.concatenate(both, axis=1)
             return cls(rounded, exact, spelling=_spelling_hashes(x))
         rounded = row_hashes(x)
         if isinstance(x, LazyExamples):
             return cls(rounded, rounded, x.unrounded_hashes())
-        return cls(rounded, _exact_hashes(x) if isinstance(x, Tensor) and x.dtype != torch.float32 else rounded)
+        if not isinstance(x, Tensor) or x.dtype == torch.float32:
+            return cls(rounded, rounded)
+        return cls(rounded, np.concatenate(list(map(_exact_hashes, _blocks(x, torch.float64)))))
 
     @property
     def verbatim(self) -> Hashes:
@@ -157,7 +152,7 @@ class RowHashes:
         distinct = np.unique(np.stack([indices, *self._all], 1), axis=0)
         return np.bincount(indices) - np.bincount(distinct[:, 0])
 
-# %% ../../nbs/4_library/data/hashing.ipynb #3cc61373
+# %% ../../nbs/4_library/data/hashing.ipynb #81d4e46f
 def _snapped(block: Tensor) -> tuple[Tensor, bool]:
     """The rows, with each one of bytes or of 255ths as whole numbers, and whether there was such a row."""
     scaled = torch.where(block.amax(1, keepdim=True) <= 1, 255 * block, block)
@@ -180,11 +175,10 @@ def hash_variants(x: Examples) -> list[Hashes]:
         return list(x.hashes())
     found = []
     if not isinstance(x, Tensor):
-        numbers, text = _cells(x)
-        found.append(_table_hashes(numbers, text))
-        if any(text):
+        found.append(row_hashes(x))
+        if next(_cells(x))[1]:  # some cell, in any block, is text
             return found
-        x = _in_own_order(x, numbers)
+        x = torch.from_numpy(_all_numbers(x).take(_own_order(x), 1))
     found.append(row_hashes(x))
     if (moved := channels_first(x)) is not x:
         found.append(row_hashes(moved))
@@ -192,13 +186,13 @@ def hash_variants(x: Examples) -> list[Hashes]:
         found += [row_hashes(whole), row_hashes(map_blocks(lambda rows: rows.div_(255), whole))]
     return found
 
-# %% ../../nbs/4_library/data/hashing.ipynb #2635694f
+# %% ../../nbs/4_library/data/hashing.ipynb #96ef1a76
 def measurement_hashes(x: Examples) -> Hashes:
     """That hash for each row, or 0 for a row that has none."""
     if isinstance(x, LazyExamples) or math.prod(x.shape[1:]) > 512:  # too wide to be columns of measurements
         return np.zeros(len(x), np.int64)
     if isinstance(x, Tensor) and len(row_slices(x)) > 1:
         return np.concatenate([measurement_hashes(block.clone()) for block in row_blocks(x)])
-    numbers = x.flatten(1).cpu().float().numpy() if isinstance(x, Tensor) else _cells(x)[0].astype(np.float32)
+    numbers = x.flatten(1).cpu().float().numpy() if isinstance(x, Tensor) else _all_numbers(x).astype(np.float32)
     fractions = [np.unique(row[row % 1 > 0]) for row in numbers]
     return np.where([len(values) >= 3 for values in fractions], _digests(fractions), 0)

@@ -86,7 +86,7 @@ def spelling_key(text: str) -> str:
         text = "".join(each for each in unicodedata.normalize("NFKC", text) if unicodedata.category(each) != "Cf")
     return " ".join(text.casefold().rstrip(".。 ").split()) or text
 
-# %% ../../nbs/4_library/tables/cells.ipynb #cdd16a32
+# %% ../../nbs/4_library/tables/cells.ipynb #1e2cf3e9
 def cell_place(unit: str, line: object, name: str, wrong: int = 1, filled: int = 1) -> str:
     """Where a wrong cell is. If most of the column's `filled` cells are `wrong`, no one line is to blame."""
     if wrong > max(1, filled / 2):
@@ -106,18 +106,27 @@ def is_categorical(column: Series) -> bool:
     return isinstance(column.dtype, pd.CategoricalDtype)
 
 
+def _finite(column: Series, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    if (infinite := np.isinf(numbers)).any():
+        raise cell_error(column, int(infinite.argmax()), "the value is infinite; make it finite or missing")
+    return numbers
+
+
 def are_words(values: Iterable[object]) -> bool:
     """Are these all text? Then declaring them to be categories changes no feature, and saves reading them again."""
     return all(isinstance(value, str) and isinstance(read_text(value), str) for value in values)
 
-# %% ../../nbs/4_library/tables/cells.ipynb #07e7a3fd
+# %% ../../nbs/4_library/tables/cells.ipynb #46493bc4
 def distinct_values(column: Series) -> tuple[Codes, list[Any]]:
     """Each row's place in a list of the values that occur, and that list. The place of a gap may be −1."""
-    if is_categorical(column):
-        codes = column.cat.codes.to_numpy().astype(np.intp)  # read directly: a gap would turn (0, 2] into (0.0, 2.0]
-        used = np.bincount(codes + 1, minlength=len(column.cat.categories) + 1)[1:] > 0
-        places = codes if used.all() else np.append(used.cumsum() - 1, -1)[codes]
-        return places, list(column.cat.categories[used])
+    if isinstance(declared := column.array, pd.Categorical):
+        codes = declared.codes.astype(np.intp)  # read directly: a gap would turn (0, 2] into (0.0, 2.0]
+        used = np.zeros(len(declared.categories) + 1, bool)
+        used[codes[:1024]] = True  # which most often are all that there are
+        if used[:-1].all():
+            return codes, declared.categories.tolist()
+        used[codes] = True
+        return np.append(used[:-1].cumsum() - 1, -1)[codes], declared.categories[used[:-1]].tolist()
     if getattr(column.dtype, "storage", None) == "pyarrow":
         codes, found = column.factorize()
         return codes, found.tolist()
@@ -159,7 +168,7 @@ def is_free_text(column: Series) -> bool:
     """Has this column been read as free text?"""
     return column.dtype == object and len(column) > 0 and isinstance(column.iloc[0], FreeText)
 
-# %% ../../nbs/4_library/tables/cells.ipynb #f6277553
+# %% ../../nbs/4_library/tables/cells.ipynb #fa7b5093
 @dataclass(frozen=True, eq=False)
 class Cells:
     """A column's `numbers`, with NaN where there is none, and each row's place among its `words`, or −1."""
@@ -171,16 +180,13 @@ class Cells:
     @classmethod
     def of(cls, column: Series, categorical: bool = False) -> "Cells":
         if column.dtype.kind in "biuf":
-            cells = cls(column.to_numpy(np.float64, na_value=np.nan), np.broadcast_to(np.intp(-1), len(column)), [])
-        elif is_free_text(column):
+            numbers = _finite(column, column.to_numpy(np.float64, na_value=np.nan))
+            return cls(numbers, np.broadcast_to(np.intp(-1), len(column)), [])
+        if is_free_text(column):
             words: dict[str, int] = {}
             codes = [words.setdefault(text.folded, len(words)) if text.folded else -1 for text in texts_of(column)]
-            cells = cls(np.broadcast_to(np.nan, len(codes)), np.array(codes, np.intp), list(words))
-        else:
-            cells = cls._of_objects(column, categorical or is_categorical(column))
-        if (infinite := np.isinf(cells.numbers)).any():
-            raise cell_error(column, int(infinite.argmax()), "the value is infinite; make it finite or missing")
-        return cells
+            return cls(np.broadcast_to(np.nan, len(codes)), np.array(codes, np.intp), list(words))
+        return cls._of_objects(column, categorical or is_categorical(column))
 
     @classmethod
     def _of_objects(cls, column: Series, categorical: bool) -> "Cells":
@@ -198,7 +204,9 @@ class Cells:
             else:
                 numbers[place] = cell
         only_words = np.broadcast_to(np.nan, len(codes))  # which takes no memory
-        return cls(only_words if np.isnan(numbers).all() else numbers[codes], places[codes], list(words))
+        if len(words) == len(values):  # each value is a word of its own, and already has its place
+            return cls(only_words, codes, list(words))
+        return cls(only_words if np.isnan(numbers).all() else _finite(column, numbers[codes]), places[codes], [*words])
 
     @property
     def gaps(self) -> NDArray[np.bool_]:

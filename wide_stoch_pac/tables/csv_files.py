@@ -5,26 +5,25 @@
 # %% auto #0
 __all__ = ['write_labels']
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #88fface4
+# %% ../../nbs/4_library/tables/csv_files.ipynb #91405849
 import codecs
 import csv
-import io
 import json
 import re
-import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, islice, tee
 from typing import Any, TextIO
 
 import numpy as np
-import pandas as pd
 from charset_normalizer import from_bytes
 
-from wide_stoch_pac.tables.cells import Series, trim
+from wide_stoch_pac.base.stages import tracked
+from wide_stoch_pac.tables.cells import trim
 from wide_stoch_pac.tables.messages import option
-from wide_stoch_pac.tables.value_formats import MISSING_NUMBER, is_number
+from wide_stoch_pac.tables.records import END, JOIN, Bytes, Lines, Places, Records, is_blank
+from wide_stoch_pac.tables.value_formats import is_number
 
 # %% ../../nbs/4_library/tables/csv_files.ipynb #48e92742
 _NOT_WESTERN = re.compile(rb"\0|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
@@ -47,7 +46,7 @@ def to_text(data: bytes, encoding: str | None, usual: str | None) -> tuple[str, 
         advice = f"if this is a CSV file, pass its {option('encoding')}"
         raise ValueError(f"line {line} is not {encoding} text; {advice}") from None
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #7d1029b7
+# %% ../../nbs/4_library/tables/csv_files.ipynb #11e6ee26
 _NOT_TEXT = (b"\x93NUMPY", b"%PDF-", b"\x89PNG", b"\x89HDF", b"\xff\xd8\xff", b"SQLite format", b"PK\x03\x04")
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _OTHER_BYTES = bytes(code for code in range(256) if not CONTROL.match(chr(code)))
@@ -59,24 +58,25 @@ def normalise_text(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def decode(data: bytes, encoding: str | None, notes: list[str], usual: str | None = None) -> list[str]:
+def read_lines(data: bytes, encoding: str | None, notes: list[str], usual: str | None = None) -> Lines:
     """The lines of a file, whatever their endings. `usual` is the encoding of a file that is not in Unicode."""
     if data.startswith(_NOT_TEXT):
         raise ValueError("this is a binary file, and no table of a known kind; save the table as CSV")
+    clean = not data.translate(None, _OTHER_BYTES)  # much faster than a search
+    if clean and encoding is None and data.isascii() and b"\r" not in data:  # nothing below would change a byte
+        return Lines.of(data)
     text, chosen = to_text(data, encoding, usual)
     text = normalise_text(text).removesuffix("\x1a")
-    clean = chosen in ("utf-8", "cp1252") and not data.translate(None, _OTHER_BYTES)  # much faster than a search
-    if not clean and (found := CONTROL.search(text)):
+    if not (clean and chosen in ("utf-8", "cp1252")) and (found := CONTROL.search(text)):
         line = text.count("\n", 0, found.start()) + 1
         raise ValueError(f"line {line} holds the binary code {found[0]!r}; remove it, or pass {option('encoding')}")
     if encoding is None and chosen != "utf-8":
         word = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", text) if chosen == "cp1252" else None
         advice = f"; if {word[0]!r} is wrong, pass {option('encoding')}" if word else ""
         notes.append(f"Read the text as {chosen}{advice}.")
-    return text.split("\n")
+    return Lines.of(text.encode())
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #ce94b2ba
-JOIN = "\x1f"
+# %% ../../nbs/4_library/tables/csv_files.ipynb #e76b2776
 Rows = list[tuple[int, str]]  # records, each with the number of its line
 
 
@@ -90,15 +90,11 @@ def allow_long_cells() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def is_blank(record: str) -> bool:
-    return not record or record.isspace()  # JOIN counts as white space
-
-
 def split_record(record: str) -> list[str]:
     """The trimmed cells of a record."""
     return [trim(cell) for cell in record.split(JOIN)]
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #b3ed7adb
+# %% ../../nbs/4_library/tables/csv_files.ipynb #7611640d
 def _quoted_record(number: int, line: str, later: Iterator[tuple[int, str]], spaced: Any) -> str:
     """The record that starts on this line. It may run on into `later` ones."""
     try:
@@ -113,10 +109,10 @@ def _quoted_record(number: int, line: str, later: Iterator[tuple[int, str]], spa
     return JOIN.join(cells)
 
 
-def read_records(lines: Iterable[str], sep: str, blank: bool = False) -> Iterator[tuple[int, str]]:
+def read_records(lines: Iterable[str], sep: str, blank: bool = False, start: int = 1) -> Iterator[tuple[int, str]]:
     """Each row, with the number of the line on which it starts. Blank rows are skipped unless asked for."""
     spaced = csv.reader((), delimiter=sep, skipinitialspace=True).dialect
-    numbered = enumerate(lines, 1)
+    numbered = enumerate(lines, start)
     for number, line in numbered:
         if sep == " ":
             line = line.strip()
@@ -138,6 +134,46 @@ def swallowed_rows(rows: Iterable[tuple[int, str]], sep: str) -> Iterator[str]:
                     f"Lines {number} to {number + len(lines) - 1} were read as one row, since they lie between "
                     "quotation marks. If they are separate rows, remove the first mark or save the file with quoting."
                 )
+
+# %% ../../nbs/4_library/tables/csv_files.ipynb #1967172e
+def _plain_records(text: bytes, sep: str) -> Bytes | None:
+    """The records of these whole lines, or None if they need a parser."""
+    if sep == " " or not sep.isascii():
+        return None
+    codes, kept = np.frombuffer(text, np.uint8), None
+    cuts, breaks = codes == ord(sep), codes == ord("\n")
+    if b'"' in text:
+        quotes = codes == ord('"')
+        inside, marks, kept = np.logical_xor.accumulate(quotes), np.flatnonzero(quotes), ~quotes
+        cuts &= ~inside
+        edges = cuts | breaks
+        if (inside & breaks).any() or (np.roll(edges, 1) & (codes == ord(" "))).any():
+            return None
+        if not (edges[marks[::2] - 1].all() and edges[marks[1::2] + 1].all()):
+            return None
+    changed: Bytes = codes ^ cuts.view(np.uint8) * np.uint8(ord(sep) ^ ord(JOIN))
+    changed[breaks] = ord(END)
+    return changed if kept is None else changed[kept]
+
+# %% ../../nbs/4_library/tables/csv_files.ipynb #3c5a6b6d
+def find_records(lines: Lines, sep: str) -> tuple[Places, Records]:
+    """What `read_records` gives, blank rows and all: the number of the line on which each starts, and the records."""
+    codes, size = np.empty(len(lines.codes) + 1, np.uint8), 0  # no record is longer than its lines
+    starts, done = np.ones(len(lines), bool), 0
+    for block in tracked(lines.blocks(), "reading the rows"):
+        if done >= block.stop:
+            continue
+        if (found := _plain_records(lines[done : block.stop].joined(), sep)) is None:
+            parsed = []
+            for number, record in read_records(lines[done:], sep, blank=True, start=done + 1):
+                parsed.append(record + END)
+                starts[number : (done := number + record.count("\n"))] = False
+                if done >= block.stop:
+                    break
+            found = np.frombuffer("".join(parsed).encode(), np.uint8)
+        codes[size : size + len(found)] = found
+        size, done = size + len(found), max(done, block.stop)
+    return np.flatnonzero(starts) + 1, Records.in_bytes(codes[:size])
 
 # %% ../../nbs/4_library/tables/csv_files.ipynb #476f3678
 SAMPLE_ROWS = 100  # rows on which the layout is inferred
@@ -161,8 +197,8 @@ def _separator_score(lines: Sequence[str], sep: str) -> tuple[int, float]:
     last = [trim(cell) for cell in rows[-1].split(JOIN, 10_000)]
     return max(widths.values()), sum(map(is_number, last)) / len(last)
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #1f5fd570
-def find_separator(lines: list[str], sep: str | None, notes: list[str], usual: str | None = None) -> str:
+# %% ../../nbs/4_library/tables/csv_files.ipynb #2eb364ca
+def find_separator(lines: list[str] | Lines, sep: str | None, notes: list[str], usual: str | None = None) -> str:
     """The separator that was asked for, or declared in Excel's `sep=;` line (which is blanked), or fits best.
 
     The `usual` one, which may be any character, wins a tie.
@@ -183,56 +219,6 @@ def find_separator(lines: list[str], sep: str | None, notes: list[str], usual: s
         allowed = "one character other than a quotation mark, or 'tab' or 'space'"
         raise ValueError(f"{option('sep')} must be {allowed}, not {sep!r}")
     return sep
-
-# %% ../../nbs/4_library/tables/csv_files.ipynb #9585da2a
-def _read_csv(
-    records: Sequence[str], numbers: Collection[int], words: Collection[int], texts: Collection[int], decimal: str
-) -> pd.DataFrame:
-    if not (places := [*numbers, *words, *texts]):
-        return pd.DataFrame()
-    source, spaced = io.BytesIO(), False
-    for top in range(0, len(records), 1024):
-        block = f"{JOIN}\x1e".join([*records[top : top + 1024], ""]).encode()
-        codes = np.frombuffer(b"\x1e" + block, np.uint8)
-        spaced = spaced or bool(((codes[1:] == ord(" ")) & (codes[:-1] < ord(" "))).any())  # may one start a cell?
-        source.write(block)
-    source.seek(0)
-    options: dict[str, Any] = {"sep": JOIN, "lineterminator": "\x1e", "quoting": csv.QUOTE_NONE, "decimal": decimal}
-    options |= {"header": None, "skip_blank_lines": False, "skipinitialspace": spaced, "keep_default_na": False}
-    options |= {"na_values": dict.fromkeys(numbers, MISSING_NUMBER), "dtype": dict.fromkeys(texts, object)}
-    if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):
-        options["float_precision"] = "round_trip"  # later versions always round correctly
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are read again as text
-        frame: pd.DataFrame = pd.read_csv(source, usecols=places, **options)
-    return frame
-
-# %% ../../nbs/4_library/tables/csv_files.ipynb #7bc6b9a8
-def _first_words(cells: list[str]) -> set[str]:
-    """Those of a column's first cells, in lower case, which show that pandas could not read it as numbers."""
-    filled = [cell for cell in cells if cell.strip() not in MISSING_NUMBER and "inf" not in cell.lower()]
-    return {cell.strip().lower() for cell in filled if re.search(r"[^\d\seE.,+-]|\d-", cell)}
-
-
-def parse_columns(
-    records: Sequence[str], places: Collection[int], texts: Collection[int], decimal: str, markers: set[str]
-) -> dict[int, Series]:
-    """The columns at `places`, as numbers if they can be, but for `texts`. The spellings of gaps join `markers`."""
-    first = [record.split(JOIN) for record in records[:5]]
-    found = {place: _first_words([row[place] for row in first]) for place in places}
-    tried = {place for place in places if place not in texts and not found[place]}
-    words = {place for place in places if found[place] - {"true", "false"}}
-    parsed = _read_csv(records, tried, words, set(places) - tried - words, decimal)
-    numeric = sorted(place for place in tried if parsed[place].dtype.kind in "iuf")
-    mixed = {place for place in words if pd.api.types.infer_dtype(parsed[place], skipna=False) != "string"}
-    mixed |= {place for place in words - mixed if parsed[place].hasnans}
-    again = _read_csv(records, (), (), tried.difference(numeric) | mixed, ".")
-    gaps = parsed[numeric].isna().to_numpy()
-    rows = np.flatnonzero(gaps.any(1))
-    for row in rows[:: len(rows) // 5000 + 1].tolist():  # up to 5,000 rows, spread through the file
-        cells = records[row].split(JOIN)
-        markers.update(trim(cells[numeric[gap]]) for gap in np.flatnonzero(gaps[row]))
-    return {place: (again if place in again else parsed)[place] for place in places}
 
 # %% ../../nbs/4_library/tables/csv_files.ipynb #5859f77c
 def _safe_cell(value: object) -> str:

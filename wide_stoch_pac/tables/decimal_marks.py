@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/tables/decimal_marks.ipynb #df405463
+# %% ../../nbs/4_library/tables/decimal_marks.ipynb #1af966c5
 from collections import Counter
 from collections.abc import Collection, Mapping
 
 from wide_stoch_pac.tables.cells import trim
-from wide_stoch_pac.tables.csv_files import JOIN, SAMPLE_ROWS
+from wide_stoch_pac.tables.csv_files import SAMPLE_ROWS
 from wide_stoch_pac.tables.messages import option
+from wide_stoch_pac.tables.records import JOIN
 from wide_stoch_pac.tables.schema import Layout, Schema
 from wide_stoch_pac.tables.sheets import Sheet
 from wide_stoch_pac.tables.value_formats import NUMBER, possible_marks

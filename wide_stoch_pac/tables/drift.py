@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_drift']
 
-# %% ../../nbs/4_library/tables/drift.ipynb #9438d576
+# %% ../../nbs/4_library/tables/drift.ipynb #99130fa3
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, cast
@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from scipy.special import betainc
 
 from wide_stoch_pac.tables.cells import Cells, spelling_key
-from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, Rule, TableEncoder, find_places
+from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, Rule, TableEncoder
 from wide_stoch_pac.tables.messages import quoted
-from wide_stoch_pac.tables.table_cells import read_categories, read_numbers
+from wide_stoch_pac.tables.table_cells import find_places, read_categories, read_numbers
 from wide_stoch_pac.tables.value_formats import MISSING
 
 # %% ../../nbs/4_library/tables/drift.ipynb #a194bb50

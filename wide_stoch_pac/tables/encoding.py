@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Rule', 'NumericRule', 'CategoricalRule', 'TableEncoder', 'canonical_cells']
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #c10fe3a2
-from collections import Counter
+# %% ../../nbs/4_library/tables/encoding.ipynb #e80a7648
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,12 +17,13 @@ import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
 from wide_stoch_pac.base.mapped import copy_rows, new_array
-from wide_stoch_pac.base.stages import tracked
+from wide_stoch_pac.tables.canonical_rows import canonical_blocks
 from wide_stoch_pac.tables.cells import Cells, Series, cell_error, is_categorical, is_free_text, lower_case, texts_of
-from wide_stoch_pac.tables.messages import listed, option, quoted
+from wide_stoch_pac.tables.messages import option, quoted
 from wide_stoch_pac.tables.scaling import PickledByFields, Scaler, fit_ramps, is_finite_number, join_scalers, ramp_bins
-from wide_stoch_pac.tables.table_cells import names_of, read_categories, read_numbers
+from wide_stoch_pac.tables.table_cells import columns_by_name, find_places, read_categories, read_numbers
 from wide_stoch_pac.tables.text_rule import TextRule
+from wide_stoch_pac.tables.threads import in_threads
 from wide_stoch_pac.text.featurisers import Device, Featuriser, NgramFeatures, TextFitting
 
 if TYPE_CHECKING:  # encoding a table without text needs no torch
@@ -187,27 +187,6 @@ def _load_column(saved: object) -> tuple[str, Rule | TextRule]:
                 return name, _with_statistics(rule, rest)
     raise ValueError("the saved encoding is damaged: a column needs a name, and its categories or its scaling")
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #e00c98fd
-def find_places(frame: pd.DataFrame, wanted: Sequence[str] = ()) -> list[int]:
-    """Where in the frame each of the wanted columns is, or each of its own."""
-    names = names_of(frame)
-    if not (wanted := wanted or names):
-        raise ValueError("the table has no columns of features")
-    places = dict(zip(names, range(len(names)), strict=True))
-    if absent := [name for name in wanted if name not in places]:
-        raise ValueError(f"the table lacks columns that were used in training: {listed(absent)}")
-    if len(places) < len(names):
-        counts = Counter(names)
-        if repeated := [name for name in wanted if counts[name] > 1]:
-            raise ValueError(f"more than one column is named {repeated[0]!r}; give each its own name")
-    return list(map(places.__getitem__, wanted))
-
-
-def _by_name(frame: pd.DataFrame, wanted: Sequence[str] = ()) -> dict[str, Series]:
-    """The wanted columns, or all of them, under their names as text."""
-    names, columns = names_of(frame), [column for _, column in frame.items()]
-    return {names[place]: columns[place] for place in find_places(frame, wanted)}
-
 # %% ../../nbs/4_library/tables/encoding.ipynb #be9f6e8c
 class _NumericRules:
     """The rules of numeric columns whose scalers share a clip."""
@@ -256,7 +235,7 @@ def _join_rules(rules: Sequence[Rule | TextRule], starts: Sequence[int]) -> list
     categorical = {column: rule for column, rule in enumerate(rules) if isinstance(rule, CategoricalRule)}
     return [*numeric, _CategoricalRules(categorical, starts)] if categorical else [*numeric]
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #3cacf98b
+# %% ../../nbs/4_library/tables/encoding.ipynb #22a634f8
 @dataclass(frozen=True)
 class _TableRules(PickledByFields):
     """A rule for each column of a table."""
@@ -305,7 +284,7 @@ class _TableRules(PickledByFields):
 
     def paired(self, frame: pd.DataFrame) -> Iterator[tuple[str, Rule | TextRule, Series]]:
         """Each name, with its rule and the frame's column."""
-        return zip(self.columns, self._rules, _by_name(frame, self.columns).values(), strict=True)
+        return zip(self.columns, self._rules, columns_by_name(frame, self.columns).values(), strict=True)
 
     def folds_case_in(self, frame: pd.DataFrame) -> bool:
         """Does some cell of the frame match a category only if case is ignored?"""
@@ -341,17 +320,20 @@ class _TableRules(PickledByFields):
                 rules[place] = replace(rule, featuriser=rule.featuriser.with_tensors(own))
         return replace(self, _rules=tuple(rules))
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #9643be51
-_CACHED_FEATURES = 2**16
+# %% ../../nbs/4_library/tables/encoding.ipynb #3299fb24
+_CACHED_FEATURES = 2**19
 
 
 def _tabular_features(rules: _TableRules, frame: pd.DataFrame, places: Sequence[int]) -> NDArray[np.float32]:
     """The rows' features, with zeros for those of free text."""
     out, step = new_array((len(frame), rules.width), np.float32), max(64, _CACHED_FEATURES // rules.width)
     parts = [(joined, joined.read(frame, places)) for joined in rules._joined]
-    for top in range(0, len(frame), step):
+
+    def write(top: int) -> None:
         for joined, values in parts:
             joined.write(values[top : top + step], out[top : top + step])
+
+    in_threads(write, range(0, len(frame), step), len(frame))
     return out
 
 
@@ -382,23 +364,24 @@ def _features(
         copy_rows(values, out[:, starts[column] : starts[column + 1]])
     return out
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #93f45720
+# %% ../../nbs/4_library/tables/encoding.ipynb #066e0ccc
 def _fit_rules(
     frame: pd.DataFrame, ramps: bool, remember: bool, text: TextFitting | None
 ) -> tuple[dict[str, Rule | TextRule], dict[str, NDArray[np.float32]]]:
     """Each column's rule, and for a column of text the features on which the prior is to train."""
     if len(frame) == 0:
         raise ValueError("an encoding needs at least one row to learn from")
-    columns, rules, known = _by_name(frame), dict[str, Rule | TextRule](), {}
+    columns, rules, known = columns_by_name(frame), dict[str, Rule | TextRule](), {}
     bins = ramp_bins(len(columns)) if ramps else 0
+    plain = {name: column for name, column in columns.items() if not is_free_text(column)}
+    fitted = in_threads(lambda column: _fit_column(column, bins, remember), list(plain.values()), len(frame))
+    rules.update(zip(plain, fitted, strict=True))
     for name, column in columns.items():
-        if is_free_text(column):
+        if name not in plain:
             rules[name], known[name] = TextRule.learn(column, text or TextFitting(), ramps)
-        else:
-            rules[name] = _fit_column(column, bins, remember)
-    return rules, known
+    return {name: rules[name] for name in columns}, known
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #0be3456e
+# %% ../../nbs/4_library/tables/encoding.ipynb #b54b05e7
 @dataclass(frozen=True)
 class TableEncoder(_TableRules):
     """Turns the rows of a DataFrame into features. Make one with `fit`, `unfitted` or `from_json`."""
@@ -422,7 +405,7 @@ class TableEncoder(_TableRules):
     @classmethod
     def unfitted(cls, frame: pd.DataFrame, featuriser: Featuriser | None = None) -> "TableEncoder":
         """An encoder that learns only the columns' names, and so refuses categories and missing numbers."""
-        columns, rules = _by_name(frame), list[Rule | TextRule]()
+        columns, rules = columns_by_name(frame), list[Rule | TextRule]()
         for column in columns.values():
             rules.append(rule := TextRule(featuriser or NgramFeatures()) if is_free_text(column) else NumericRule())
             if isinstance(rule, NumericRule):
@@ -447,33 +430,7 @@ class TableEncoder(_TableRules):
                     return cls(tuple(rules), tuple(rules.values()))
         raise ValueError("the saved encoding is damaged: it needs a list of columns with distinct names")
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #378c5f9a
-_BLOCK_ROWS = 2048
-
-
-def canonical_blocks(frame: pd.DataFrame, by_name: bool = True) -> Iterator[tuple[NDArray[np.float64], list[str]]]:
-    """`canonical_cells` in double precision, a block of rows at a time."""
-    columns = _by_name(frame)
-    numbers, pieces = [], list[tuple[NDArray[np.object_], NDArray[Any]]]()
-    for place, name in enumerate(sorted(columns) if by_name else columns):
-        cells = Cells.of(columns[name])
-        if not (gaps := np.isnan(cells.numbers)).all():
-            numbers.append((place, np.where(gaps, np.nan, cells.numbers) if gaps.any() else cells.numbers))
-        if cells.words:
-            spelt, codes = np.array(["", *(f"{place}:{word}\n" for word in cells.words)], object), cells.codes + 1
-            if pieces and len(pieces[-1][0]) * len(spelt) <= len(frame) // 16:  # spell each combination just once
-                before, earlier = pieces.pop()
-                spelt, codes = np.add.outer(before, spelt).ravel(), earlier * len(spelt) + codes
-            pieces.append((spelt, codes.astype(np.int32)))
-    for top in tracked(range(0, max(1, len(frame)), _BLOCK_ROWS), "fingerprinting the rows"):
-        rows = slice(top, min(top + _BLOCK_ROWS, len(frame)))
-        block = np.full((rows.stop - top, len(columns)), np.nan)
-        for place, values in numbers:
-            block[:, place] = values[rows]
-        words = zip(*(spelt[codes[rows]].tolist() for spelt, codes in pieces), strict=True)
-        yield block, list(map("".join, words)) if pieces else [""] * len(block)
-
-# %% ../../nbs/4_library/tables/encoding.ipynb #2212577b
+# %% ../../nbs/4_library/tables/encoding.ipynb #b72134e2
 def canonical_cells(
     frame: pd.DataFrame, *, dtype: DTypeLike = np.float32, by_name: bool = True
 ) -> tuple[NDArray[np.floating[Any]], list[str]]:
@@ -482,8 +439,8 @@ def canonical_cells(
     The columns are sorted by name, or left in the frame's order if `by_name` is false.
     """
     out, text = np.empty(frame.shape, dtype), list[str]()
-    for numbers, words in canonical_blocks(frame, by_name):
+    for numbers, pieces in canonical_blocks(frame, by_name):
         with np.errstate(over="ignore"):
-            out[len(text) : len(text) + len(words)] = numbers
-        text += words
+            out[len(text) : len(text) + len(numbers)] = numbers
+        text += [b"".join(row).decode() for row in zip([b""] * len(numbers), *pieces, strict=True)]
     return out, text

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/tables/file_formats.ipynb #22261014
+# %% ../../nbs/4_library/tables/file_formats.ipynb #a447f9bb
 # mypy: disable-error-code="import-untyped, import-not-found"
 import io
 import json
@@ -21,6 +21,7 @@ from wide_stoch_pac.base.memory import check_memory
 from wide_stoch_pac.base.stages import tracked
 from wide_stoch_pac.base.unpacking import check_file_size, parsing, require, unpack
 from wide_stoch_pac.tables.messages import option
+from wide_stoch_pac.tables.records import count_byte
 from wide_stoch_pac.tables.typed_tables import TypedTable, check_table_size
 from wide_stoch_pac.tables.workbooks import read_workbook, workbook_engine
 
@@ -122,7 +123,7 @@ def _read_arff(data: bytes) -> pd.DataFrame:
     frame = pd.DataFrame(rows, columns=[name for name, _ in found["attributes"]], dtype=object)
     return frame.astype({name: "category" for name, kind in found["attributes"] if isinstance(kind, list)})
 
-# %% ../../nbs/4_library/tables/file_formats.ipynb #80a07f4b
+# %% ../../nbs/4_library/tables/file_formats.ipynb #9d433da6
 def read_file(
     path: str | Path, notes: list[str], sheet: str | None = None, usual_sheet: str | None = None
 ) -> TypedTable | bytes:
@@ -139,7 +140,7 @@ def read_file(
         return TypedTable(_read_columnar(data, _check_parquet, pd.read_parquet, "a Parquet file"))
     if start.startswith((b"ARROW1\0", b"FEA1\0")):
         return TypedTable(_read_columnar(data, _check_feather, pd.read_feather, "a Feather file"))
-    check_table_size(max(data.count(b"\n"), data.count(b"\r")), text=len(data))
+    check_table_size(max(count_byte(data, ending) for ending in "\n\r"), text=len(data))
     if re.match(rb'\s*(\[\s*)?\{\s*["}]|[^\n]*\n\{"[^"\n]*":', start):
         return TypedTable(_read_json(data))
     if re.match(rb"(?i)\s*+(%[^\n]*+\s*+)*+@relation\s", start):

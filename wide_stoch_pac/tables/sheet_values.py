@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #828fd323
+# %% ../../nbs/4_library/tables/sheet_values.ipynb #444be9c8
 import math
 import re
 import unicodedata
@@ -21,7 +21,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from wide_stoch_pac.base.stages import tracked
-from wide_stoch_pac.tables.cells import Series, are_words, cell_place, spelling_key, trim
+from wide_stoch_pac.tables.cells import Series, are_words, cell_place, distinct_values, spelling_key, trim
 from wide_stoch_pac.tables.decimal_marks import find_decimal_mark
 from wide_stoch_pac.tables.messages import listed, option, quoted
 from wide_stoch_pac.tables.schema import Layout
@@ -70,7 +70,7 @@ def _check_text(sheet: Sheet, name: str, place: int, filled: Mapping[str, int], 
     line, wrong = sheet.lines[sheet.column(place).index(words[0])], sum(filled[word] for word in words)
     raise ValueError(f"{cell_place(sheet.unit, line, name, wrong, sum(filled.values()))}: {cause}")
 
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #0ad01cc2
+# %% ../../nbs/4_library/tables/sheet_values.ipynb #53521d04
 def _have_decimal_commas(cells: Collection[str]) -> bool:
     """Are they all numbers with that mark, and none a number with a decimal point, as a stored number would be?"""
     return all(NUMBER[","].fullmatch(cell) and not ("." in cell and NUMBER["."].fullmatch(cell)) for cell in cells)
@@ -85,8 +85,8 @@ class _TextReader:
 
     def column(self, name: str, place: int, strings: Series, literal: Collection[str] | None) -> Series:
         """The values. With `literal` they are categories, among which those markers of a gap are text."""
-        codes, found = pd.factorize(strings.array if strings.dtype != object else strings.to_numpy())
-        cells = list(map(trim, found.tolist()))
+        codes, found = distinct_values(strings)
+        cells = list(map(trim, found))
         counts: Counter[str] = Counter()
         for cell, count in zip(cells, np.bincount(codes).tolist(), strict=True):
             counts[cell] += count
@@ -128,7 +128,7 @@ class Values:
     decimal: str | None
     grouped: tuple[str, ...]
 
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #94dec9ff
+# %% ../../nbs/4_library/tables/sheet_values.ipynb #83bcc08a
 def read_values(
     sheet: Sheet,
     places: Mapping[str, int],
@@ -162,10 +162,10 @@ def read_values(
         spellings = ["empty cells"] * ("" in sheet.markers) + [repr(m) for m in sorted(sheet.markers) if m]
         sheet.notes.append(f"Read as missing values: {', '.join(spellings)}.")
     frame = pd.concat(columns, axis=1)
-    frame.index = pd.Index(sheet.lines, name=sheet.unit)
+    frame.index = pd.Index(np.array(sheet.lines), name=sheet.unit)
     return Values(frame, decimal, tuple(reader.grouped))
 
-# %% ../../nbs/4_library/tables/sheet_values.ipynb #4b40ca5b
+# %% ../../nbs/4_library/tables/sheet_values.ipynb #01801e30
 def _merge_accents(sheet: Sheet, labels: list[str]) -> list[str]:
     composed = {label: unicodedata.normalize("NFC", label) for label in set(labels)}
     if not (twice := sorted(label for label, count in Counter(composed.values()).items() if count > 1)):
@@ -185,8 +185,9 @@ def read_labels(sheet: Sheet, name: str, place: int, merge: bool = False) -> NDA
         elif sheet.unit == "line" and 2 * labels.count("") < len(labels):
             cause += f"; if that line is a total or a note, add {option('skip-line', sheet.lines[labels.index('')])}"
         raise sheet.cell_error(labels.index(""), name, cause)
+    places = np.fromiter(map({label: place for place, label in enumerate(distinct)}.__getitem__, labels), np.intp)
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", label) and -(2**63) <= int(label) < 2**63 for label in distinct):
-        return np.array([int(label) for label in labels], np.int64)
+        return np.array([int(label) for label in distinct], np.int64)[places]
     if suspect := [label for label in distinct if label in MISSING]:
         sheet.notes.append(f"Kept {listed(suspect)} among the classes; remove those rows if their label is unknown.")
     spellings: dict[float | str, list[str]] = {}
@@ -195,4 +196,4 @@ def read_labels(sheet: Sheet, name: str, place: int, merge: bool = False) -> NDA
         spellings.setdefault(meaning, []).append(label)
     for alike in islice((group for group in spellings.values() if len(group) > 1), 3):
         sheet.notes.append(f"Kept {listed(alike)} as different classes.")
-    return np.array(labels, dtype=object if max(map(len, distinct)) > 256 else None)
+    return np.array(distinct, dtype=object if max(map(len, distinct)) > 256 else None)[places]

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['Dialect']
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #e68b0ea0
+# %% ../../nbs/4_library/tables/sheets.ipynb #9cc60478
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, islice, pairwise
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from wide_stoch_pac.base.stages import tracked
 from wide_stoch_pac.tables import csv_files
 from wide_stoch_pac.tables.cells import Series, cell_place, is_categorical, trim
-from wide_stoch_pac.tables.csv_files import CONTROL, JOIN, SAMPLE_ROWS, Rows, is_blank, split_record
+from wide_stoch_pac.tables.csv_columns import parse_columns
+from wide_stoch_pac.tables.csv_files import CONTROL, SAMPLE_ROWS, Rows, split_record
 from wide_stoch_pac.tables.file_formats import read_file
 from wide_stoch_pac.tables.headers import filled_length, find_header, find_skipped
 from wide_stoch_pac.tables.messages import option, quoted
+from wide_stoch_pac.tables.records import JOIN, Records
 from wide_stoch_pac.tables.schema import Layout
 from wide_stoch_pac.tables.typed_tables import TypedTable, check_table_size, check_width
 from wide_stoch_pac.tables.value_formats import is_number
@@ -38,7 +39,7 @@ class Dialect:
     sheet: str | None = None
     skip: tuple[int, ...] = ()  # the lines to pass over, from 1
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #207e6d70
+# %% ../../nbs/4_library/tables/sheets.ipynb #6fac535c
 @dataclass
 class Sheet:
     """A file's rows, with the line on which each starts, how they were read, and a sentence for each decision."""
@@ -46,7 +47,7 @@ class Sheet:
     header: list[str] | None
     width: int
     lines: list[int]
-    records: list[str]
+    records: Sequence[str]
     dialect: Dialect
     converted: bool  # whether the file's format has types, and so no separator or decimal mark of its own
     notes: list[str]
@@ -58,15 +59,13 @@ class Sheet:
 
     def column(self, place: int) -> list[str]:
         """The cells of one column, as text."""
-        if place == self.width - 1:
-            cells = [record.rpartition(JOIN)[2] for record in self.records]
-        else:
-            cells = [record.split(JOIN, place + 1)[place] for record in self.records]
-        return list(map({cell: trim(cell) for cell in set(cells)}.__getitem__, cells))
+        cells = Records.of(self.records).column(place)
+        trimmed = {cell: trim(cell) for cell in set(cells)}
+        return list(map(trimmed.__getitem__, cells))  # equal cells become one string, whose hash is known
 
     def values(self, places: Collection[int], texts: Collection[int], decimal: str) -> dict[int, Series]:
         """The columns at `places`: as numbers if they are plainly so and are not among `texts`, and else as text."""
-        return csv_files.parse_columns(self.records, places, texts, decimal, self.markers)
+        return parse_columns(Records.of(self.records), places, texts, decimal, self.markers)
 
     def first_rows(self) -> list[list[str]]:
         """The cells of the first rows, as text."""
@@ -104,10 +103,10 @@ def _names_rows(records: Sequence[str]) -> bool:
 def _repeated_header(line: int) -> ValueError:
     return ValueError(f"line {line} repeats the header; remove it, or pass {option('header', False)}")
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #e1373024
+# %% ../../nbs/4_library/tables/sheets.ipynb #c852ce60
 def _rectangle(
-    first: tuple[int, str], lines: list[int], records: list[str], header: bool, least: int, sep: str, row_names: bool
-) -> tuple[list[str], list[str]]:
+    first: tuple[int, str], lines: list[int], records: Records, header: bool, least: int, sep: str, row_names: bool
+) -> tuple[list[str], Records]:
     """The first row's cells, and the body's `records`, cut to one width. `row_names` need no name above them."""
     top, record = first
     names = split_record(record)
@@ -117,8 +116,9 @@ def _rectangle(
     width = len(names)
     if not names[-1]:
         width = min(width, max(least, *(each.rstrip().count(JOIN) + 1 for each in (record, *records))))
-    for row in [row for row, each in enumerate(records) if each.count(JOIN) != width - 1 or each == record]:
-        number, each, count = lines[row], records[row], records[row].count(JOIN) + 1
+    odd, ends = np.flatnonzero((records.widths != width) | records.equal_to(record)), records.ends.copy()
+    for row, each in zip(odd.tolist(), records[odd], strict=True):
+        number, count = lines[row], each.count(JOIN) + 1
         if count < width or (count > width and filled_length(split_record(each)) > width):
             advice = f"mend the row, put quotes round cells that hold {sep!r}, or pass {option('sep')}"
             if count < width and row == len(records) - 1:
@@ -127,15 +127,15 @@ def _rectangle(
         if header and each == record:
             raise _repeated_header(number)
         if count > width:
-            records[row] = each.rsplit(JOIN, count - width)[0]
-    return names[:width], records
+            ends[row] = records.starts[row] + len(each.rsplit(JOIN, count - width)[0].encode())
+    return names[:width], replace(records, ends=ends, widths=np.full(len(records), width))
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #e8c60a78
+# %% ../../nbs/4_library/tables/sheets.ipynb #301f8bd9
 def _add_empty_rows(sheet: Sheet, rows: Rows, top: int, last: int) -> None:
     """Put back the empty `rows` that lie below line `top`. The file ends at line `last`."""
     empty = [number for number, record in rows if top < number <= last and (sheet.width == 1 or JOIN in record)]
     merged = sorted([*zip(sheet.lines, sheet.records, strict=True), *((n, JOIN * (sheet.width - 1)) for n in empty)])
-    sheet.lines, sheet.records = [number for number, _ in merged], [record for _, record in merged]
+    sheet.lines, sheet.records = [number for number, _ in merged], Records.of([record for _, record in merged])
 
 
 def _note_blank_lines(sheet: Sheet, blank: Collection[int], first: int, last: int) -> None:
@@ -157,24 +157,11 @@ def _note_possible_cut(sheet: Sheet) -> None:
         found = f"the file ends, with no line break, in {quoted(last)}, which is the start of {quoted(whole[0])}"
         sheet.notes.append(f"warning: {found}; if it was truncated, get a fresh copy.")
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #35b52f2b
-def _find_records(lines: list[str], sep: str, skipped: Collection[int]) -> tuple[list[int], list[str], Rows]:
-    """The numbers of the lines on which filled rows start, those rows' records, and the blank rows."""
-    numbers, filled, blank = [], [], []
-    blocks = (lines[top : top + 4096] for top in tracked(range(0, len(lines), 4096), "reading the rows"))
-    for number, record in csv_files.read_records(chain.from_iterable(blocks), sep, blank=True):
-        if not is_blank(record):
-            numbers.append(number)
-            filled.append(record)
-        elif number not in skipped:
-            blank.append((number, record))
-    return numbers, filled, blank
-
-# %% ../../nbs/4_library/tables/sheets.ipynb #e1ae6735
+# %% ../../nbs/4_library/tables/sheets.ipynb #c8e4dc8c
 def _text_sheet(
     data: bytes, given: Dialect, like: Sequence[str], layout: Layout | None, empty_rows: bool, notes: list[str]
 ) -> Sheet:
-    lines, sep = csv_files.decode(data, given.encoding, notes, layout.encoding if layout else None), given.sep
+    lines, sep = csv_files.read_lines(data, given.encoding, notes, layout.encoding if layout else None), given.sep
     skipped = find_skipped(lambda line: lines[line - 1], len(lines), given.skip, layout, notes)
     for line in skipped:
         lines[line - 1] = ""
@@ -185,10 +172,13 @@ def _text_sheet(
         widths = [record.count(JOIN) + 1 for record in csv_files.first_records(lines, sep)] or [0]
         check_width(max(widths))
         check_table_size(len(lines), min(widths[-2:]), cell=8)
-        numbers, filled, blank = _find_records(lines, sep, skipped)
+        starts, found = csv_files.find_records(lines, sep)
+    empty, several = found.blank(), np.diff(starts, append=len(lines) + 1) > 1
+    blank = [row for row in zip(starts[empty].tolist(), found[empty], strict=True) if row[0] not in skipped]
+    numbers, filled, several = starts[~empty].tolist(), found[~empty], several & ~empty
     if not filled:
         raise ValueError("the file is empty")
-    notes += islice(csv_files.swallowed_rows(zip(numbers, filled, strict=True), sep), 1)
+    notes += islice(csv_files.swallowed_rows(zip(starts[several].tolist(), found[several], strict=True), sep), 1)
 
     rows = list(islice(zip(numbers, filled, strict=True), SAMPLE_ROWS))
     start, header = find_header(rows, given.header, like, layout, notes)

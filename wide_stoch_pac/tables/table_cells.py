@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/tables/table_cells.ipynb #4fa3ee86
+# %% ../../nbs/4_library/tables/table_cells.ipynb #d7d09fc5
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -15,13 +16,35 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from wide_stoch_pac.tables.cells import Cells, Series
+from wide_stoch_pac.tables.messages import listed
 from wide_stoch_pac.tables.scaling import BLOCK_CELLS
 from wide_stoch_pac.text.free_text import FreeText
 
-# %% ../../nbs/4_library/tables/table_cells.ipynb #90e039f4
+# %% ../../nbs/4_library/tables/table_cells.ipynb #e4903663
 def names_of(frame: pd.DataFrame) -> list[str]:
     """The columns' names, as text."""
     return list(map(str, frame.columns.to_numpy(object).tolist()))
+
+
+def find_places(frame: pd.DataFrame, wanted: Sequence[str] = ()) -> list[int]:
+    """Where in the frame each of the wanted columns is, or each of its own."""
+    names = names_of(frame)
+    if not (wanted := wanted or names):
+        raise ValueError("the table has no columns of features")
+    places = dict(zip(names, range(len(names)), strict=True))
+    if absent := [name for name in wanted if name not in places]:
+        raise ValueError(f"the table lacks columns that were used in training: {listed(absent)}")
+    if len(places) < len(names):
+        counts = Counter(names)
+        if repeated := [name for name in wanted if counts[name] > 1]:
+            raise ValueError(f"more than one column is named {repeated[0]!r}; give each its own name")
+    return list(map(places.__getitem__, wanted))
+
+
+def columns_by_name(frame: pd.DataFrame, wanted: Sequence[str] = ()) -> dict[str, Series]:
+    """The wanted columns, or all of them, under their names as text."""
+    names, columns = names_of(frame), [column for _, column in frame.items()]
+    return {names[place]: columns[place] for place in find_places(frame, wanted)}
 
 # %% ../../nbs/4_library/tables/table_cells.ipynb #7d8f9686
 SHORT_ROWS = 128
