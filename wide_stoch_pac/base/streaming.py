@@ -118,7 +118,7 @@ def whole(x: Tensor) -> Tensor:
     """A plain tensor of all the rows on x's device. On the CPU that is the mapping itself, and takes no memory."""
     return _plain(x).to(x.device)
 
-# %% ../../nbs/4_library/base/streaming.ipynb #239b2dd1
+# %% ../../nbs/4_library/base/streaming.ipynb #77a05e88
 def new_rows(like: Tensor, rows: int, source: object = None) -> Tensor:
     """Room for this many rows like those given. It is in a file if `new_array` would put it there."""
     if not goes_to_file(rows * like.shape[1:].numel() * like.element_size(), source):
@@ -129,7 +129,7 @@ def new_rows(like: Tensor, rows: int, source: object = None) -> Tensor:
 
 
 def _axes(x: Tensor) -> list[int]:
-    return [0, *sorted(range(1, x.ndim), key=lambda axis: -x.stride(axis))]
+    return [0, *sorted(range(1, x.ndim), key=lambda axis: -x.stride()[axis])]
 
 
 def _in_memory(like: Tensor, rows: int) -> Tensor:

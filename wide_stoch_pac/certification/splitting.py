@@ -90,7 +90,7 @@ def _white_at_one(pictures: Tensor) -> Tensor:
     values = pictures.flatten(1).float()
     return values / torch.where(values.amax(1, keepdim=True) > 1, 255, 1)
 
-# %% ../../nbs/2_beyond/08_splitting.ipynb #6411c291
+# %% ../../nbs/2_beyond/08_splitting.ipynb #fc9a03bc
 def _column_digests(x: Tensor) -> list[bytes]:
     """The digest of each column's bytes, from one pass over the rows."""
     digests = [hashlib.sha256() for _ in range(x.shape[1])]
@@ -98,7 +98,7 @@ def _column_digests(x: Tensor) -> list[bytes]:
         for left in range(0, len(digests), 64):
             columns = np.frombuffer(_number_bytes(block[:, left : left + 64].T.contiguous().numpy()), "<f4")
             for digest, column in zip(digests[left : left + 64], columns.reshape(-1, len(block)), strict=True):
-                digest.update(column)
+                digest.update(column.data)
     return [digest.digest() for digest in digests]
 
 
