@@ -60,9 +60,9 @@ def _add_printing(parser: argparse.ArgumentParser) -> None:
     add("--technical", action="store_true", help="add the terms of the bound to the summary")
     add("--json", action="store_true", help="print certificate.json and nothing else")
 
-# %% ../../nbs/4_library/cli/flags.ipynb #1447fac3
+# %% ../../nbs/4_library/cli/flags.ipynb #7b36f4d7
 def _add_usual(parser: argparse.ArgumentParser, **meanings: str) -> Any:
-    folders = "a folder of IDX files, or a folder with a sub-folder of pictures for each class"
+    folders = "a folder with x.npy and y.npy, one of IDX files, or one with a sub-folder of pictures for each class"
     sources = f"binary-mnist, mnist, fashion-mnist, cifar-10, cifar-100, toy, {_TABLES}, an .npz file, {folders}"
     parser.add_argument("data", metavar="DATA", help=sources)
     usual = parser.add_argument_group("the options that most people need")
@@ -140,12 +140,12 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add_option(parser, "device")
     add_reading(parser)
 
-# %% ../../nbs/4_library/cli/flags.ipynb #bfe2c935
+# %% ../../nbs/4_library/cli/flags.ipynb #617c3b05
 def _predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's folder")
     texts = "a .txt file with one text on each line, a picture, or a folder of pictures or of .txt files"
-    data = add("data", metavar="FILE", help=f"{_TABLES}, an .npz or IDX file, {texts}")
+    data = add("data", metavar="FILE", help=f"{_TABLES}, an .npz, .npy or IDX file, {texts}")
     data.required = False  # with nargs="?", it could not follow a flag
     add("more", metavar="FILE", nargs="*", default=[], help="more pictures or files of text, or folders of them")
     add("--sentence", metavar="TEXT", action="append", help="a text to answer, in place of FILE; may be repeated")
