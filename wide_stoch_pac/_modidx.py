@@ -307,6 +307,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'wide_stoch_pac/base/precision.py')},
             'wide_stoch_pac.base.runtime': { 'wide_stoch_pac.base.runtime._digest': ( '4_library/base/runtime.html#_digest',
                                                                                       'wide_stoch_pac/base/runtime.py'),
+                                             'wide_stoch_pac.base.runtime._thread_pools': ( '4_library/base/runtime.html#_thread_pools',
+                                                                                            'wide_stoch_pac/base/runtime.py'),
                                              'wide_stoch_pac.base.runtime.adds_in_order': ( '4_library/base/runtime.html#adds_in_order',
                                                                                             'wide_stoch_pac/base/runtime.py'),
                                              'wide_stoch_pac.base.runtime.frozen_stream': ( '4_library/base/runtime.html#frozen_stream',

@@ -6,18 +6,20 @@
 __all__ = ['pick_device', 'own_settings', 'frozen_stream', 'torch_stream', 'normal_like', 'adds_in_order', 'pick_rows',
            'pick_in_rows', 'keep_freed_memory']
 
-# %% ../../nbs/4_library/base/runtime.ipynb #c66c22a9
+# %% ../../nbs/4_library/base/runtime.ipynb #f16a6d1a
 import ctypes
 import hashlib
 import platform
 import secrets
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from .precision import standard_arithmetic
 
@@ -111,14 +113,20 @@ def pick_in_rows(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
         return values.gather(1, columns)
     return values[torch.arange(len(values), device=values.device)[:, None], columns]
 
-# %% ../../nbs/4_library/base/runtime.ipynb #81c51e03
+# %% ../../nbs/4_library/base/runtime.ipynb #49c4c3a2
 _BLAS = threading.RLock()
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(imported: int) -> ThreadpoolController:
+    """Finding them takes milliseconds, so it is done again only when more modules have been `imported`."""
+    return ThreadpoolController()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Keep NumPy's and SciPy's linear algebra to one thread."""
-    with _BLAS, threadpool_limits(1, "blas"):
+    with _BLAS, _thread_pools(len(sys.modules)).limit(limits=1, user_api="blas"):
         yield
 
 # %% ../../nbs/4_library/base/runtime.ipynb #715c504c
