@@ -120,6 +120,8 @@ website:
               - 4_library/base/precision.ipynb
               - 4_library/base/text.ipynb
               - 4_library/base/token_ids.ipynb
+              - 4_library/base/mapped.ipynb
+              - 4_library/base/streaming.ipynb
           - section: Bounds
             contents:
               - 4_library/bounds/certificate.ipynb
@@ -183,6 +185,11 @@ website:
               - 4_library/tables/prediction_files.ipynb
               - 4_library/tables/side_tables.ipynb
               - 4_library/tables/text_rule.ipynb
+              - 4_library/tables/canonical_rows.ipynb
+              - 4_library/tables/csv_columns.ipynb
+              - 4_library/tables/records.ipynb
+              - 4_library/tables/table_cells.ipynb
+              - 4_library/tables/threads.ipynb
           - section: Pictures
             contents:
               - 4_library/pictures/opening.ipynb
@@ -355,6 +362,14 @@ website:
               - 4_library/fitting/text_input.ipynb
               - 4_library/fitting/token_input.ipynb
               - 4_library/fitting/tuned_backbones.ipynb
+              - 4_library/fitting/sweep.ipynb
+              - 4_library/fitting/sweep_backends.ipynb
+              - 4_library/fitting/sweep_digests.ipynb
+              - 4_library/fitting/sweep_folder.ipynb
+              - 4_library/fitting/sweep_grid.ipynb
+              - 4_library/fitting/sweep_picking.ipynb
+              - 4_library/fitting/sweep_table.ipynb
+              - 4_library/fitting/sweep_workers.ipynb
           - section: Experiments
             contents:
               - 4_library/experiments/rows.ipynb
@@ -373,6 +388,7 @@ website:
               - 4_library/experiments/backbone_rows.ipynb
               - 4_library/experiments/embedding_work.ipynb
               - 4_library/experiments/text_comparison.ipynb
+              - 4_library/experiments/mapped_work.ipynb
           - section: The command
             contents:
               - 4_library/cli/flags.ipynb
@@ -385,6 +401,7 @@ website:
               - 4_library/cli/option_flags.ipynb
               - 4_library/cli/row_columns.ipynb
               - 4_library/cli/train_command.ipynb
+              - 4_library/cli/sweep_command.ipynb
           - section: Released names
             contents:
               - 4_library/released/paths.ipynb

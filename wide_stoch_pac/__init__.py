@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._released import paths as _paths
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from .bounds.certificate import Certificate
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .bounds.pac_bayes import kl_inverse
     from .fitting.certifying import certify
     from .fitting.estimator import CertifiedClassifier
+    from .fitting.events import Event
     from .fitting.pipeline import fit
     from .fitting.regressor import CertifiedRegressor
     from .fitting.sweep import sweep
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .runs.loading import load
     from .runs.run import Run
     from .runs.verification import verify
+    from .training.loss_module import PacBayesLoss
     from .training.multiclass_loss import error_probability
     from .training.objectives import Objective
 
@@ -35,8 +37,10 @@ _HOMES = {
     "Certificate": "bounds.certificate",
     "CertifiedClassifier": "fitting.estimator",
     "CertifiedRegressor": "fitting.regressor",
+    "Event": "fitting.events",
     "FixedCertificate": "bounds.fixed_certificate",
     "Objective": "training.objectives",
+    "PacBayesLoss": "training.loss_module",
     "Run": "runs.run",
     "StochasticNet": "network.stochastic",
     "certify": "fitting.certifying",
@@ -56,8 +60,10 @@ __all__ = [
     "Certificate",
     "CertifiedClassifier",
     "CertifiedRegressor",
+    "Event",
     "FixedCertificate",
     "Objective",
+    "PacBayesLoss",
     "Run",
     "StochasticNet",
     "certify",

@@ -1993,6 +1993,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                         'wide_stoch_pac/experiments/benchmark_jobs.py'),
                                                            'wide_stoch_pac.experiments.benchmark_jobs._embedding_jobs': ( '4_library/experiments/benchmark_jobs.html#_embedding_jobs',
                                                                                                                           'wide_stoch_pac/experiments/benchmark_jobs.py'),
+                                                           'wide_stoch_pac.experiments.benchmark_jobs._mapped_jobs': ( '4_library/experiments/benchmark_jobs.html#_mapped_jobs',
+                                                                                                                       'wide_stoch_pac/experiments/benchmark_jobs.py'),
                                                            'wide_stoch_pac.experiments.benchmark_jobs._module_jobs': ( '4_library/experiments/benchmark_jobs.html#_module_jobs',
                                                                                                                        'wide_stoch_pac/experiments/benchmark_jobs.py'),
                                                            'wide_stoch_pac.experiments.benchmark_jobs._network_jobs': ( '4_library/experiments/benchmark_jobs.html#_network_jobs',

@@ -8,7 +8,7 @@ import pytest
 from wide_stoch_pac.data.array_files import Data
 from wide_stoch_pac.data.datasets import load_dataset
 from wide_stoch_pac.experiments import benchmark as timing
-from wide_stoch_pac.experiments import benchmark_jobs
+from wide_stoch_pac.experiments import benchmark_jobs, mapped_work
 from wide_stoch_pac.experiments.benchmark import benchmark, benchmark_table
 from wide_stoch_pac.saved import record
 
@@ -35,6 +35,7 @@ def test_every_job_runs_and_is_reported(cli, monkeypatch):
         return {"bound": json.loads(out)["bound"]} if "--json" in arguments else {}
 
     monkeypatch.setattr(benchmark_jobs, "_command", command)
+    monkeypatch.setattr(mapped_work, "_in_child", lambda folder, rows, cap, options: {"file_gb": rows / 1e3})
     serial = benchmark_jobs.small_sweep
     monkeypatch.setattr(benchmark_jobs, "small_sweep", lambda *given, cold=False: serial(*given[:-1], 1))
     status, out, _ = cli("bench", *(f"--{name}={value}" for name, value in SMALL.items()))

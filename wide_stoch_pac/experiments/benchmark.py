@@ -130,7 +130,7 @@ def benchmark(
         return _updated(earlier, results, only)
     return {"hardware": machine, "versions": versions(), "settings": sizes | {"repeats": repeats}, "results": results}
 
-# %% ../../nbs/4_library/experiments/benchmark.ipynb #eec7a27e
+# %% ../../nbs/4_library/experiments/benchmark.ipynb #fc906f6a
 def benchmark_table(report: dict[str, Any], names: Sequence[str] | None = None) -> str:
     """The report, or its named jobs, as a Markdown table. Brackets hold the range over the rounds."""
 
@@ -142,7 +142,8 @@ def benchmark_table(report: dict[str, Any], names: Sequence[str] | None = None) 
         notes = ["extrapolated"] if job.get("extrapolated") else []
         notes += [f"against “{job['against']}”"] if job.get("against", FLOOR) != FLOOR else []
         notes += [f"certificate {round_up(job['bound'])}"] if "bound" in job else []
-        notes += [f"{job['peak_gb']:.2f} GB"] if job.get("peak_gb") else []
+        notes += [f"{job['file_gb']:.1f} GB of features"] if "file_gb" in job else []
+        notes += [f"peak {job['peak_gb']:.2f} GB"] if job.get("peak_gb") else []
         notes += ["torch not imported"] if job.get("imports_torch") is False else []
         goal = job.get("target")
         verdict = f"{goal:g}{', missed' if job['ratio']['median'] > goal else ''}" if goal else ""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Work', 'FLOOR', 'Job', 'Workload', 'all_jobs', 'read_encode_hash']
 
-# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #40649f92
+# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #d96cd3b4
 import json
 import subprocess
 import sys
@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from ..certification.samplers import sample_loss
 from .baselines import BASELINE_BATCH, Baseline, own_products, plain_epoch
 from .embedding_work import embedding_pictures, embedding_texts
+from .mapped_work import fitting_mapped_file
 from .rows import hardware
 from .sweep_work import small_sweep
 from .table_work import fitting_small_table, long_table, read_encode_hash, wide_run
@@ -193,6 +194,18 @@ def _sweep_jobs(load: Workload) -> list[Job]:
     cold = Job("a sweep of eight, starting two workers", partial(prepare, 2, cold=True), serial.name, warm_up=False)
     return [serial, cold, Job("a sweep of eight, on two workers", partial(prepare, 2), serial.name, 0.6, warm_up=False)]
 
+# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #26a73035
+def _mapped_jobs(load: Workload) -> list[Job]:
+    most = len(load.images) * 50 // 3
+    least, single = most // 4, partial(Job, warm_up=False, once=True)
+
+    def fitting(rows: int, **cap: None) -> Callable[[], Work]:
+        return partial(fitting_mapped_file, load.folder / "mapped", rows, most, **cap)
+
+    first = single(f"streamed, {least:,} rows", fitting(least))
+    larger = [single(f"streamed, {n * least:,} rows", fitting(n * least), first.name, n * 11 / 10) for n in (2, 4)]
+    return [first, *larger, single(f"in memory, {least:,} rows", fitting(least, cap=None), first.name)]
+
 # %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #4d3d711b
 _CHILD = """
 import json, re, sys
@@ -216,7 +229,7 @@ def _command(*arguments: str) -> dict[str, Any]:
     facts: dict[str, Any] = json.loads(done.stderr.splitlines()[-1])
     return facts | ({"bound": json.loads(done.stdout)["bound"]} if "--json" in arguments else {})
 
-# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #8dc6a05c
+# %% ../../nbs/4_library/experiments/benchmark_jobs.ipynb #ca43379c
 _QUICK_RECORD = ("--posterior=shaped", "--hidden=none", "--features=strokes", "--epochs=4", "--rank=32", "--networks=1")
 
 
@@ -264,4 +277,5 @@ def all_jobs(load: Workload) -> list[Job]:
     built_in = _module_jobs(load, "CNN, built in", partial(cnn, (28, 28), 10))
     two_layers = _module_jobs(load, "CNN, two layers", _two_layer_cnn)
     later = [*_serving_jobs(load), *_embedding_jobs(load), *_sweep_jobs(load), *_command_jobs(load)]
+    later += _mapped_jobs(load)
     return [*_network_jobs(load), *built_in, *two_layers, *_table_jobs(load), *later]

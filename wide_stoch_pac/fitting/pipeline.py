@@ -115,7 +115,7 @@ def run_plan(plan: Plan, monitor: Monitor) -> Run:
     monitor.record("certificate", 1, 1, bound=run.certificate.bound)
     return run
 
-# %% ../../nbs/4_library/fitting/pipeline.ipynb #05563de3
+# %% ../../nbs/4_library/fitting/pipeline.ipynb #aa35ce26
 def fit(
     x: Any,
     y: Any = None,
@@ -129,10 +129,10 @@ def fit(
 ) -> Run:
     """Train a wide stochastic network, or a `model` of your own made stochastic, on (x, y), and certify it.
 
-    `x` is an array, tensor, DataFrame, torch Dataset or DataLoader, a list of strings, pictures or files, a
-    tokeniser's output, or the path of an .npz file or of a folder with a sub-folder for each class.
-    `y` holds integers or strings, or numbers with
-    `task="regression"`, or names a column.
+    `x` is an array, which may be memory-mapped, a tensor, DataFrame, torch Dataset or DataLoader, a list of strings,
+    pictures or files, a tokeniser's output, or the path of an .npz file, of a folder with x.npy and y.npy, or of a
+    folder with a sub-folder for each class. `y` holds integers or strings, or numbers with `task="regression"`, or
+    names a column.
 
     `tracker` receives an `Event`, with its figures, for each step of every stage. `callback` receives only each
     `Epoch` of the posterior, and `progress` only a (stage, done, total). `checkpoint` names a folder in which to keep
