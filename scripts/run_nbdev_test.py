@@ -1,12 +1,22 @@
 """`nbdev_test`, with its flags, after the work that each worker or notebook would otherwise repeat."""
 
-import copy
 import gc
 import importlib
 
+from IPython.core import pylabtools
 from nbdev.test import nbdev_test
+from shared_data import shared
 
-SLOW_TO_IMPORT = "torch._dynamo", "scipy.stats", "matplotlib.pyplot", "sklearn.ensemble", "wide_stoch_pac.cli.commands"
+SLOW_TO_IMPORT = (
+    *("torch._dynamo", "scipy.stats", "matplotlib.pyplot", "sklearn.ensemble"),
+    *("wide_stoch_pac.cli.commands", "wide_stoch_pac.export.file"),
+)
+
+
+def draw_unseen(figure, *_, **__) -> None:
+    """Draw each part of a figure once. Nobody sees it, so it is neither laid out, cropped nor made into a picture."""
+    figure.set_layout_engine("none")
+    figure.draw_without_rendering()
 
 
 def prepare() -> None:
@@ -17,8 +27,9 @@ def prepare() -> None:
     from wide_stoch_pac.base.runtime import keep_freed_memory
     from wide_stoch_pac.data import datasets
 
-    mnist = datasets._packaged_mnist()
-    datasets._packaged_mnist = lambda: copy.deepcopy(mnist)
+    datasets._packaged_mnist = shared(datasets._packaged_mnist)
+    datasets._packaged_mnist()
+    pylabtools.print_figure = draw_unseen
     keep_freed_memory()
     gc.freeze()
 

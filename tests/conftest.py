@@ -1,6 +1,5 @@
 """Small data and runs that many tests share, and the work that they need not repeat."""
 
-import copy
 import gc
 import sys
 from functools import cache
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from scripts.shared_data import shared
 from wide_stoch_pac.cli.flags import main
 
 
@@ -41,17 +41,15 @@ def pytest_runtest_setup(item):
 
 
 @cache
-def result_of(function):
-    return function()
+def packaged_mnist():
+    from wide_stoch_pac.data import datasets
+
+    return shared(datasets._packaged_mnist)
 
 
 @pytest.fixture
 def mnist_read_once(monkeypatch):
-    """Each later load of the packaged MNIST gives a copy of the first."""
-    from wide_stoch_pac.data import datasets
-
-    read = datasets._packaged_mnist
-    monkeypatch.setattr(datasets, "_packaged_mnist", lambda: copy.deepcopy(result_of(read)))
+    monkeypatch.setattr("wide_stoch_pac.data.datasets._packaged_mnist", packaged_mnist())
 
 
 @pytest.fixture
