@@ -105,11 +105,13 @@ def test_the_wheel_trains_on_mnist_without_the_checkout_or_nbdev(tmp_path):
         "import sys; sys.modules.update(nbdev=None, fastcore=None); from wide_stoch_pac.cli import flags as cli;"
         "assert 'site' in cli.__file__.split('/'); sys.exit(cli.main())"
     )
-    command = [sys.executable, "-c", script, "train", "mnist", "--width=10", "--epochs=1", "--draws=1", "--json"]
+    command = [sys.executable, "-c", script, "train", "binary-mnist", "--width=10", "--epochs=1", "--draws=1", "--json"]
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, check=True
     )
-    assert json.loads(done.stdout)["m"] == 60_000
+    record = json.loads(done.stdout)  # which pays for the tuning of the defaults
+    assert (record["m"], record["prior_candidates"], record["classes_inferred"]) == (60_000, 2**20, False)
+    assert record["test_error"] < record["bound"] < 0.5
 
 
 def test_the_readme_repeats_the_stored_results():

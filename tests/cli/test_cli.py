@@ -9,12 +9,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from wide_stoch_pac import fit, load
 from wide_stoch_pac.bounds.statements import round_up
+from wide_stoch_pac.cli.flags import main
 from wide_stoch_pac.cli.option_flags import as_flag
 from wide_stoch_pac.data.datasets import load_dataset, toy_clusters
 from wide_stoch_pac.tables.messages import option_style
@@ -48,10 +50,7 @@ def test_json_is_the_certificate_file_and_nothing_else(cli):
         assert cli("train", "toy", *SMALL, "--technical")[1].strip() == load("a").summary(technical=True)
 
 
-def test_mnist_pays_for_the_tuning_of_the_defaults(cli):
-    record = json.loads(cli("train", "binary-mnist", "--width", 10, "--epochs", 1, "--draws", 1, "--json")[1])
-    assert (record["m"], record["prior_candidates"], record["classes_inferred"]) == (60_000, 2**20, False)
-    assert record["test_error"] < record["bound"] < 0.5
+def test_a_part_of_mnist_pays_for_the_tuning_of_its_features(cli):
     more = ["--features", "deskew", "--prior-candidates", 3]
     mnist = load_dataset("mnist")
     np.savez("some.npz", x=mnist.x[:1000], y=mnist.y[:1000])
@@ -118,24 +117,35 @@ def test_npz(cli):
 
 
 # The signal comes from inside, so that a short run cannot finish before it arrives.
-SIGNAL_AT_THE_FIRST_EPOCH = """
+KILL_AT_THE_FIRST_EPOCH = """
 import signal, sys, types
-signal.signal(signal.SIGINT, signal.default_int_handler)
 def write(text):
     if text.startswith("epoch"):
-        signal.raise_signal({how})
+        signal.raise_signal(signal.SIGKILL)
 sys.stderr = types.SimpleNamespace(write=write, flush=lambda: None)
 """
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_resume_reaches_the_same_result(cli, how, monkeypatch):
+def killed(command, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    return subprocess.run([*PROGRAM[:2], KILL_AT_THE_FIRST_EPOCH + PROGRAM[2], *command]).returncode
+
+
+def interrupted(command, monkeypatch):
+    def write(text):
+        if text.startswith("epoch"):
+            signal.default_int_handler(signal.SIGINT, None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", SimpleNamespace(write=write, flush=lambda: None))
+        return main(command)
+
+
+@pytest.mark.parametrize(("stop", "stopped"), [(interrupted, 130), (killed, -9)])
+def test_resume_reaches_the_same_result(cli, stop, stopped, monkeypatch):
     sizes = ["--width=10", "--epochs=8", "--batch-size=500", "--draws=3000"]
     command = ["train", "toy", *sizes, "--schedule=paper-steps", "--json"]
-    program = [*PROGRAM[:2], SIGNAL_AT_THE_FIRST_EPOCH.format(how=int(how)) + PROGRAM[2]]
-    stopped = subprocess.run([*program, *command, "--out", "a"])
-    assert stopped.returncode == (130 if how == signal.SIGINT else -9) and not Path("a").exists()
+    assert stop([*command, "--out", "a"], monkeypatch) == stopped and not Path("a").exists()
 
     assert "unfinished run" in cli(*command, "--out", "a")[2]
     assert "different seed" in cli(*command, "--out", "a", "--resume", "--seed", 1)[2]
@@ -145,16 +155,19 @@ def test_resume_reaches_the_same_result(cli, how, monkeypatch):
     assert resumed == cli(*command)[1]
 
 
-KILL_WHILE_THE_REPORT_IS_A_DRAFT = """
-import glob, os, signal
-os.fsync = lambda _: glob.glob(".page.html.draft-*") and signal.raise_signal(signal.SIGKILL)
-"""
-
-
-def test_resume_finishes_the_report_after_a_kill(cli, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+def test_resume_finishes_the_report_after_a_kill(cli, monkeypatch, tmp_path_factory):
+    """A kill leaves the files as they are at that instant, so the test carries on from a copy of them."""
     command = ["train", "toy", "--width=4", "--epochs=0", "--draws=1", "--out=a", "--report=page.html"]
-    assert subprocess.run([*PROGRAM[:2], KILL_WHILE_THE_REPORT_IS_A_DRAFT + PROGRAM[2], *command]).returncode == -9
+    left = tmp_path_factory.mktemp("killed") / "left"
+
+    def copy_while_the_report_is_a_draft(_):
+        if list(Path().glob(".page.html.draft-*")) and not left.exists():
+            shutil.copytree(".", left)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", copy_while_the_report_is_a_draft)
+        cli(*command)
+    monkeypatch.chdir(left)
     assert list(Path().glob(".page.html.draft-*")) and load("a")
 
     Path("a").rename("ours")

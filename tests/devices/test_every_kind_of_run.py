@@ -103,7 +103,14 @@ def test_a_run_on_the_gpu(gpu, name, tmp_path):
         assert np.array_equal(labels.astype(int), run.predict(kind.x))  # a run that may decline has them as text
 
 
-@pytest.mark.parametrize("name", KINDS)
+# Every kind is verified on both devices above. These are one of each way to certify, and of each kind of network.
+FROM_THE_CPU = [
+    *("randomised, two classes", "whole-weight sampler", "learnt prior", "randomised, with costs", "fixed", "shaped"),
+    *("groups and a recall", "a number", "compression", "texts", "backbone", "cnn", "embedding"),
+]
+
+
+@pytest.mark.parametrize("name", FROM_THE_CPU)
 def test_a_run_from_the_cpu_verifies_on_the_gpu(gpu, name, tmp_path):
     kind = KINDS[name]
     run = fit(kind.x, kind.y, device="cpu", **kind.options)

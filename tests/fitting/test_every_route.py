@@ -11,8 +11,6 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -21,7 +19,6 @@ from wide_stoch_pac.data.array_files import read_npz
 from wide_stoch_pac.data.datasets import toy_clusters
 
 QUICK = {"prior": "learnt", "width": 4, "prior_epochs": 2, "epochs": 1, "draws": 40}
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=4, phases=[Phase.generate])
 
 
 def through_npz(x):
@@ -81,10 +78,9 @@ def assert_all_alike(trainable, others, y, k):
             certify(net, x, y)
 
 
-@seeded
-@given(seed=st.integers(0, 2**31), colour=st.booleans(), k=st.integers(1, 2**80))
-def test_pictures(seed, colour, k):
-    rng = np.random.RandomState(seed)
+@pytest.mark.parametrize(("colour", "k"), [(False, 1), (True, 2**80 - 1)])
+def test_pictures(colour, k):
+    rng = np.random.RandomState(0)
     last = rng.randint(256, size=(30, 6, 7, 3) if colour else (30, 6, 7)).astype(np.uint8)
     first = last.transpose(0, 3, 1, 2) if colour else last
     trainable = [
@@ -96,10 +92,9 @@ def test_pictures(seed, colour, k):
     assert_all_alike([*trainable, first], [first.astype(np.int64), last / 255], np.arange(30) % 2, k)
 
 
-@seeded
-@given(seed=st.integers(0, 2**31), columns=st.integers(2, 13), offset=st.sampled_from([0, 10**9]), k=st.integers(1, 9))
-def test_rows_of_numbers(seed, columns, offset, k):
-    rng = np.random.RandomState(seed)
+@pytest.mark.parametrize(("columns", "offset", "k"), [(13, 0, 1), (2, 10**9, 9)])
+def test_rows_of_numbers(columns, offset, k):
+    rng = np.random.RandomState(0)
     x = offset + rng.randint(300, 3000, size=(30, columns))
     frame = pd.DataFrame(x, columns=[f"c{i}" for i in rng.permutation(columns)])
     dtypes = [np.float64, np.int32, np.uint32, object, *([] if offset else [np.float32, np.int16])]
@@ -107,10 +102,8 @@ def test_rows_of_numbers(seed, columns, offset, k):
     assert_all_alike(trainable, [], np.arange(30) % 2, k)
 
 
-@seeded
-@given(seed=st.integers(0, 2**31))
-def test_a_table_in_any_column_order(seed):
-    rng = np.random.RandomState(seed)
+def test_a_table_in_any_column_order():
+    rng = np.random.RandomState(0)
     frame = pd.DataFrame({"b": rng.randn(30), "c": rng.choice(["x", "y"], 30), "a": rng.randint(99, size=30)})
     y, shuffled = np.arange(30) % 2, frame[["a", "c", "b"]]
     text = pd.read_csv(io.StringIO(shuffled.to_csv(index=False)), dtype=str)

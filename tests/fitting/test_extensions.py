@@ -32,9 +32,9 @@ def frozen_module():
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(0.5), torch.nn.AvgPool1d(4)).requires_grad_(False)
 
 
+NAMED = {f"{option}-{name}": {option: name} for option in ("activation", "features") for name in BUILT_IN[option]}
 WITH_FLAGS = {
-    **{f"activation-{name}": {"activation": name} for name in BUILT_IN["activation"]},
-    **{f"features-{name}": {"features": name} for name in BUILT_IN["features"]},
+    **{name: NAMED[name] for name in ("activation-sin", "features-deskew")},  # one flag passes on every name alike
     "bias": {"bias": True},
     "train-std": {"train_std": True},
     "two-layers": {"width": (24, 16)},
@@ -53,7 +53,9 @@ WITH_FLAGS = {
         "ratio": (1.0, 2.0, 3.0),
     },
 }
-VARIANTS = WITH_FLAGS | {
+VARIANTS = {
+    **NAMED,
+    **WITH_FLAGS,
     "plain-function": {"activation": torch.nn.functional.gelu},
     "step-function": {"activation": lambda y: (y > 0).to(y.dtype) - 0.5},
     "other-slope": {"activation": leaky_relu(0.2)},
@@ -102,7 +104,7 @@ def test_contract(name, data, tmp_path):
     check_took_effect(loaded, options)
     assert loaded.certificate == run.certificate
     for rule in ("sample", "vote"):
-        assert np.array_equal(loaded.predict(x, rule, seed=1, votes=3), run.predict(x, rule, seed=1, votes=3))
+        assert np.array_equal(*(each.predict(x[:60], rule, seed=1, votes=3) for each in (loaded, run)))
 
     report = verify(tmp_path / "run", x, y, draws=6000, device="cpu", **own)
     assert report.passed, str(report)

@@ -170,7 +170,7 @@ def test_the_verifier_uses_fresh_entropy(originals):
 def test_a_garbled_record_never_lowers_the_bound_or_crashes(originals, data, value):
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(originals / data.draw(st.sampled_from(["normal", "learnt"])), Path(scratch) / "run")
-        honest = load(folder).certificate.bound
+        honest = json.loads((folder / "certificate.json").read_text())["bound"]
 
         def garble(part, _):
             key = data.draw(st.sampled_from(sorted(part)))

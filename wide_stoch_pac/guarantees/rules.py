@@ -57,7 +57,7 @@ class Scores:
         """The same scores, with this multiple of the allowance."""
         return Scores(self.values, margin * self.allowance)
 
-# %% ../../nbs/4_library/guarantees/rules.ipynb #3c313200
+# %% ../../nbs/4_library/guarantees/rules.ipynb #b729da62
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     """Answers with the class that has the highest score. A subclass has a `threshold` that changes its answers."""
@@ -86,7 +86,7 @@ class Rule:
         raise NotImplementedError
 
     def at(self, threshold: float) -> Self:
-        return replace(self, threshold=float(np.clip(threshold, -LARGEST, LARGEST)))
+        return replace(self, threshold=min(max(float(threshold), -LARGEST), LARGEST))
 
     def to_json(self) -> dict[str, Any]:
         saved = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
