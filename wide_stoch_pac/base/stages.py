@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, SupportsFloat, TypeVar
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-# %% ../../nbs/4_library/base/stages.ipynb #54a881fa
+# %% ../../nbs/4_library/base/stages.ipynb #3c211200
 _T = TypeVar("_T")
 QUIET_SECONDS = 3.0
 
 
-def tracked(items: Iterable[_T], doing: str, total: int | None = None) -> Iterator[_T]:
-    """The items, behind a bar that is labelled `doing`. Give their `total` if they have no length."""
-    total, start, bar = len(items) if isinstance(items, Sized) else total, time.monotonic(), None
+def tracked(items: Iterable[_T], doing: str) -> Iterator[_T]:
+    """The items, behind a bar that is labelled `doing`. If they have no length, it shows only the time."""
+    total, start, bar = len(items) if isinstance(items, Sized) else None, time.monotonic(), None
     with ExitStack() as stack:
         for done, item in enumerate(items):
             if bar is not None:

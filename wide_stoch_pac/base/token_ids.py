@@ -49,8 +49,8 @@ def examples_in(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
         raise ValueError(f"{', '.join(columns)} must have equally many examples, and have {sorted(sizes)}")
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
-# %% ../../nbs/4_library/base/token_ids.ipynb #672ca41c
-_LABEL_KEYS = ("label", "labels", "target", "y")
+# %% ../../nbs/4_library/base/token_ids.ipynb #3b3bbeb7
+LABEL_KEYS = ("label", "labels", "target", "y")
 _UNUSED_KEYS = ("special_tokens_mask", "offset_mapping", "length", "idx", "id", "index", "__index_level_0__")
 
 
@@ -63,11 +63,11 @@ def used_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     if "input_ids" not in given and "text" not in given:
         raise ValueError(f"the examples have the keys {list(given)}, and the model needs input_ids or text")
     inputs = TOKEN_KEYS if "input_ids" in given else ("text",)
-    used = {key: value for key, value in given.items() if key in (*inputs, *_LABEL_KEYS) and value is not None}
+    used = {key: value for key, value in given.items() if key in (*inputs, *LABEL_KEYS) and value is not None}
     others = [key for key, value in given.items() if key not in used and not (value is None or _is_text(value))]
     if unknown := [key for key in others if key not in _UNUSED_KEYS]:
         raise ValueError(f"the model is given only {', '.join(TOKEN_KEYS)}; remove {unknown[0]!r} from the examples")
-    if len(labels := [key for key in used if key in _LABEL_KEYS]) > 1:
+    if len(labels := [key for key in used if key in LABEL_KEYS]) > 1:
         raise ValueError(f"the examples have both {labels[0]!r} and {labels[1]!r}; keep the one that is the label")
     return {"label" if key in labels else key: value for key, value in used.items()}
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['seeded_split', 'hash_for_split', 'split_examples']
 
-# %% ../../nbs/2_beyond/08_splitting.ipynb #c9d44371
+# %% ../../nbs/2_beyond/08_splitting.ipynb #756c2c66
 import hashlib
 import json
 from collections import deque
@@ -23,7 +23,8 @@ from ..base.streaming import row_blocks, streamed
 from ..bounds.inequalities import MIN_EXAMPLES
 from ..data.form import Form, channels_first
 from ..data.hashing import row_hashes
-from ..data.inputs import Examples, as_examples, encode_labels, is_frame
+from ..data.inputs import Examples, as_examples, is_frame
+from ..data.labels import encode_labels
 
 if TYPE_CHECKING:
     from wide_stoch_pac.tables.cells import Series

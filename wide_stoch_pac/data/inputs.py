@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Examples', 'is_frame', 'take', 'as_examples']
 
-# %% ../../nbs/4_library/data/inputs.ipynb #78b507a9
+# %% ../../nbs/4_library/data/inputs.ipynb #73c7c952
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
@@ -16,11 +16,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils import data
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from ..base.mapped import as_contiguous
 from ..base.streaming import first_not_finite, streamed, subset, tensor_of
-from .labels import encode_labels as encode_labels
+from ..base.token_ids import LABEL_KEYS
 from .paths import read_path
 from .repeated_items import check_items_are_distinct
 from .texts import texts_in
@@ -31,11 +32,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from wide_stoch_pac.pictures.collection import Pictures
-
-from collections.abc import Mapping, Sized
-
-from torch.utils import data
-from torch.utils.data import IterableDataset, Subset
 
 # %% ../../nbs/4_library/data/inputs.ipynb #821fe96f
 Examples: TypeAlias = "Tensor | DataFrame | Pictures | LazyExamples"
@@ -52,8 +48,9 @@ def take(x: Examples, rows: NDArray[np.int64]) -> Examples:
         return x[rows]
     return subset(x, rows) if isinstance(x, Tensor) else x.iloc[rows]
 
-# %% ../../nbs/4_library/data/inputs.ipynb #9b767aa1
-def _items(dataset: "Dataset[object]") -> Iterator[object]:
+# %% ../../nbs/4_library/data/inputs.ipynb #12114e5e
+def dataset_items(dataset: "Dataset[object]") -> Iterator[object]:
+    """Each item in turn, whether the Dataset is indexed or a stream."""
     if isinstance(dataset, IterableDataset):
         return iter(dataset)
     return (dataset[i] for i in range(len(cast(Sized, dataset))))
@@ -63,13 +60,13 @@ def _parts(item: object) -> list[Any]:
     """An item's example, and its label if it has one."""
     if not isinstance(item, Mapping):
         return list(item) if isinstance(item, tuple | list) else [item]
-    labels = [key for key in item if key in ("label", "labels", "target", "y")]
+    labels = [key for key in item if key in LABEL_KEYS]
     if len(labels) > 1 or len(item) != len(labels) + 1:
         raise ValueError(f"an item has the keys {list(item)}; it needs one example, and a label under 'label'")
     return [item[key] for key in sorted(item, key=labels.__contains__)]
 
-# %% ../../nbs/4_library/data/inputs.ipynb #c40cf7ef
-def _visited(loader: "DataLoader[object]") -> "Dataset[object]":
+# %% ../../nbs/4_library/data/inputs.ipynb #06b606fe
+def visited_by(loader: "DataLoader[object]") -> "Dataset[object]":
     """The part of its Dataset that a loader goes through."""
     batches = loader.batch_sampler
     sampler = batches.sampler if type(batches) is data.BatchSampler else loader.sampler if batches is None else batches
@@ -83,19 +80,19 @@ def _visited(loader: "DataLoader[object]") -> "Dataset[object]":
             return Subset(loader.dataset, first)
     raise ValueError("this DataLoader's sampler repeats or weights rows; pass its .dataset, or a Subset of that")
 
-# %% ../../nbs/4_library/data/inputs.ipynb #1f46ada3
+# %% ../../nbs/4_library/data/inputs.ipynb #2a15ec4a
 def is_sampled(x: object) -> bool:
     """Is this a DataLoader whose sampler picks out rows?"""
-    return isinstance(x, DataLoader) and _visited(x) is not x.dataset
+    return isinstance(x, DataLoader) and visited_by(x) is not x.dataset
 
-# %% ../../nbs/4_library/data/inputs.ipynb #fe7eda1f
+# %% ../../nbs/4_library/data/inputs.ipynb #c8ae3e39
 def read_items(source: "Dataset[object] | DataLoader[object]") -> Iterator[list[Any]]:
     """For each item, a list of its example and, if it has one, its label."""
     if not isinstance(source, DataLoader):
-        yield from map(_parts, _items(source))
+        yield from map(_parts, dataset_items(source))
         return
     collate = source.collate_fn
-    for item in _items(_visited(source)):
+    for item in dataset_items(visited_by(source)):
         if collate in (data.default_collate, data.default_convert):
             yield _parts(item)
         elif source.batch_sampler is None:
@@ -146,7 +143,7 @@ def _checked(x: Tensor) -> Tensor:
         raise ValueError(f"example {row} holds NaN or an infinite value; only a DataFrame may have missing values")
     return x
 
-# %% ../../nbs/4_library/data/inputs.ipynb #279c8882
+# %% ../../nbs/4_library/data/inputs.ipynb #7ae06591
 def as_examples(
     x: Any,
     y: Any = None,
@@ -170,7 +167,7 @@ def as_examples(
         y = own if y is None else y
     elif isinstance(x, Dataset | DataLoader):
         if labelled and not held_out:
-            check_items_are_distinct(_visited(x) if isinstance(x, DataLoader) else x)
+            check_items_are_distinct(visited_by(x) if isinstance(x, DataLoader) else x)
         x, own = _unzipped(read_items(x), pictures, as_stored)
         y = own if y is None else y
     elif isinstance(x, Mapping):  # such as an image processor returns

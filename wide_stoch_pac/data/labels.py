@@ -22,7 +22,7 @@ from torch import Tensor
 from ..base.checks import warn
 from ..base.measurements import are_measurements
 
-# %% ../../nbs/4_library/data/labels.ipynb #42110546
+# %% ../../nbs/4_library/data/labels.ipynb #57553548
 def _as_label(value: Any) -> int | float | str | None:
     """The class that a value names, if it can name one."""
     if isinstance(value, Enum):
@@ -41,7 +41,7 @@ def _as_label(value: Any) -> int | float | str | None:
     return str(value).removesuffix(" 00:00:00") if named and value == value else None  # NaT equals nothing
 
 
-def _as_labels(values: Any, name: str) -> list[Any]:
+def as_labels(values: Any, name: str) -> list[Any]:
     """Python integers, whole floats, booleans or strings."""
     array = np.asarray(values.tolist() if isinstance(values, Tensor) else values, dtype=object)
     if array.ndim != 1:
@@ -66,15 +66,15 @@ _MEASUREMENT = (
     "beforehand"
 )
 
-# %% ../../nbs/4_library/data/labels.ipynb #d7c2bae4
+# %% ../../nbs/4_library/data/labels.ipynb #83791f74
 def encode_labels(y: Any, rows: int, classes: Sequence[Any] | None = None) -> tuple[Tensor, tuple[Any, ...]]:
     """Each label's index among the classes, and the classes, which by default are the sorted distinct labels."""
     if y is None:
         raise ValueError("there are no labels: pass y, or a Dataset of (example, label) pairs")
-    labels = _as_labels(y, "y")
+    labels = as_labels(y, "y")
     if len(labels) != rows:
         raise ValueError(f"x has {rows} examples, but y has {len(labels)} labels")
-    known = sorted(set(labels)) if classes is None else _as_labels(classes, "classes")
+    known = sorted(set(labels)) if classes is None else as_labels(classes, "classes")
     if len(set(known)) < len(known):
         raise ValueError("classes lists a label twice")
     if len(known) < 2:

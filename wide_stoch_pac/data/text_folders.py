@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/text_folders.ipynb #39a74f26
+# %% ../../nbs/4_library/data/text_folders.ipynb #f5b28123
 import os
 import re
 import unicodedata
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from ..base.checks import warn
 from .array_files import holds_arrays, holds_cifar_batches, idx_folder
 from .texts import TEXT_SUFFIXES, read_text_files
-from ..pictures.folders import UNREADABLE, is_picture_file
+from ..pictures.folders import UNREADABLE, check_class_names, is_picture_file
 from ..tables.messages import listed
 
 if TYPE_CHECKING:  # pictures and arrays need no pandas
@@ -117,7 +117,7 @@ def _parts(folder: Path) -> tuple[Path, Path | None]:
         raise ValueError(f"{found}; put the texts of {training[0]} in a sub-folder for each class")
     return training[0], testing[0] if _filled(testing[0]) else None
 
-# %% ../../nbs/4_library/data/text_folders.ipynb #e5ed9dca
+# %% ../../nbs/4_library/data/text_folders.ipynb #9dd6f65d
 Labelled = tuple["DataFrame", NDArray[np.str_]]
 
 
@@ -133,8 +133,7 @@ def text_files_under(folder: Path) -> list[Path]:
 
 def _labelled(folder: Path, encoding: str | None) -> Labelled:
     classes, files = _filled(folder), text_files_under(folder)
-    if unspellable := [each for each in classes if re.search("[\ud800-\udfff]", each.name)]:
-        raise ValueError(f"the name of the folder {str(unspellable[0])!a} is not valid text; rename it")
+    check_class_names(classes)
     if loose := [file.name for file in files if file.parent == folder]:
         warn(f"Left out the texts that lie in no class's folder: {listed(loose)}.")
     if empty := [each.name for each in _folders(folder) if each not in classes]:
@@ -144,10 +143,10 @@ def _labelled(folder: Path, encoding: str | None) -> Labelled:
     return read_text_files(files, encoding), np.array(labels)
 
 
-def read_text_folder(folder: Path, encoding: str | None = None, *, held_out: bool = False) -> Labelled:
+def read_text_folder(folder: Path, *, held_out: bool = False) -> Labelled:
     """A folder's training texts and the names of their classes, or with `held_out` its test part if it has one."""
     train, test = _parts(folder)
-    return _labelled(test if held_out and test else train, encoding)
+    return _labelled(test if held_out and test else train, None)
 
 
 def read_text_parts(folder: Path, encoding: str | None = None) -> list[Labelled]:

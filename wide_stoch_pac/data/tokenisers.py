@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/tokenisers.ipynb #d16983d1
+# %% ../../nbs/4_library/data/tokenisers.ipynb #f1aec203
 import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
@@ -19,21 +19,15 @@ from torch import Tensor
 from ..base.checks import first_line
 from ..features.model_folders import open_model
 from ..features.model_loading import reading_model
-from ..features.text_backbone import read_tokeniser
+from ..features.text_backbone import build_tokeniser, read_tokeniser
 
-# %% ../../nbs/4_library/data/tokenisers.ipynb #10dae37e
+# %% ../../nbs/4_library/data/tokenisers.ipynb #8524dede
 _TENSOR, _MOST_BYTES = "tokeniser", 1 << 28
 
 
 @lru_cache(maxsize=4)
 def _built(compressed: bytes, max_tokens: int, padded: bool) -> Any:
-    from tokenizers import Tokenizer
-
-    tokeniser = Tokenizer.from_str(zlib.decompressobj().decompress(compressed, _MOST_BYTES).decode())
-    tokeniser.enable_truncation(max_tokens)
-    if not padded:
-        tokeniser.no_padding()
-    return tokeniser
+    return build_tokeniser(zlib.decompressobj().decompress(compressed, _MOST_BYTES).decode(), max_tokens, padded)
 
 
 @dataclass(frozen=True)

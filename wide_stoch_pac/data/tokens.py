@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/tokens.ipynb #7001bcd1
+# %% ../../nbs/4_library/data/tokens.ipynb #31dec95d
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
 from ..base.token_ids import Codes, TokenFormat, as_example, examples_in, sequence_hashes, used_keys
-from .inputs import _items, _visited, as_examples, is_frame
+from .inputs import as_examples, dataset_items, is_frame, visited_by
 from .repeated_items import check_items_are_distinct
 from .texts import texts_in
 from .tokenisers import Tokeniser
@@ -47,7 +47,7 @@ class Tokens(LazyExamples):
     def hashes(self) -> NDArray[np.int64]:
         return sequence_hashes(self.codes())[None]
 
-# %% ../../nbs/4_library/data/tokens.ipynb #6d10a3a6
+# %% ../../nbs/4_library/data/tokens.ipynb #a1c61519
 _FORMS = "what a tokeniser returns, a dict with input_ids, a list of ids for each example, or a Dataset of dicts"
 
 
@@ -85,7 +85,7 @@ def each_example(x: Any) -> Iterator[dict[str, Any]]:
     elif isinstance(x, Mapping):
         yield from examples_in(used_keys(x))
     elif isinstance(x, DataLoader):
-        for item in _items(_visited(x)):
+        for item in dataset_items(visited_by(x)):
             if x.collate_fn in (default_collate, default_convert):
                 yield _named(item, True)
             elif x.batch_sampler is None:
@@ -93,7 +93,7 @@ def each_example(x: Any) -> Iterator[dict[str, Any]]:
             else:
                 yield from examples_in(_named(x.collate_fn([item]), True))
     elif isinstance(x, Dataset):
-        yield from (_named(item, True) for item in _items(x))
+        yield from (_named(item, True) for item in dataset_items(x))
     elif isinstance(x, Iterable):
         yield from (_named(item, False) for item in x)
     else:
@@ -109,7 +109,7 @@ def list_examples(x: Any, y: Any, labelled: bool = True, held_out: bool = False)
     elif isinstance(x, Mapping) and isinstance(y, str) and y in x:
         x, y = {key: value for key, value in x.items() if key != y}, x[y]
     elif labelled and not held_out and isinstance(x, Dataset | DataLoader):
-        check_items_are_distinct(_visited(x) if isinstance(x, DataLoader) else x)
+        check_items_are_distinct(visited_by(x) if isinstance(x, DataLoader) else x)
     examples = list(each_example(x))
     found = [each["label"] for each in examples if "label" in each and y is None]
     if found and len(found) < len(examples):

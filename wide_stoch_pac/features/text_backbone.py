@@ -63,7 +63,7 @@ def read_tokeniser(transformers: Any, folder: Path, rows: int) -> tuple[str, int
     tokeniser.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "")  # the mask hides any token
     return tokeniser.to_str(), int(read_json(settings, {}).get("max_seq_length") or own.model_max_length)
 
-# %% ../../nbs/4_library/features/text_backbone.ipynb #3419b03f
+# %% ../../nbs/4_library/features/text_backbone.ipynb #6d91b83a
 _MOST_TOKENS_BY_DEFAULT = 512
 
 
@@ -96,8 +96,8 @@ def _load(files: ModelFiles) -> _Loaded:
     return _Loaded(network, tokeniser, alone.shape[1], own_limit, token_positions(model))
 
 
-@lru_cache(maxsize=4)
-def _tokeniser(description: str, max_tokens: int, padded: bool = False) -> Any:
+def build_tokeniser(description: str, max_tokens: int, padded: bool = False) -> Any:
+    """The tokeniser of this JSON, which cuts a text to `max_tokens`."""
     from tokenizers import Tokenizer
 
     tokeniser = Tokenizer.from_str(description)
@@ -105,6 +105,9 @@ def _tokeniser(description: str, max_tokens: int, padded: bool = False) -> Any:
     if not padded:
         tokeniser.no_padding()
     return tokeniser
+
+
+_tokeniser = lru_cache(maxsize=4)(build_tokeniser)
 
 # %% ../../nbs/4_library/features/text_backbone.ipynb #0ad76da3
 _T = TypeVar("_T")

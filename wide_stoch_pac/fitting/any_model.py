@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/any_model.ipynb #32679abe
+# %% ../../nbs/4_library/fitting/any_model.ipynb #541b4891
 import math
 import os
 from contextlib import suppress
@@ -25,7 +25,7 @@ from ..certification.with_guarantees import certify_scores, measurement_of
 from ..data.dependence import among_groups, column_names, columns_of, doubts_about
 from ..data.hashing import RowHashes
 from ..data.inputs import as_examples, is_frame
-from ..data.labels import _as_labels, check_classes
+from ..data.labels import as_labels, check_classes
 from ..data.row_codes import group_codes, subgroup_codes
 from wide_stoch_pac.fitting.any_source import (
     Matched,
@@ -64,7 +64,7 @@ from ..saved.held_out_record import METHODS, HeldOutRecord, with_own_rules
 from ..saved.record import versions
 from ..tables.messages import listed, option
 
-# %% ../../nbs/4_library/fitting/any_model.ipynb #b90d74ae
+# %% ../../nbs/4_library/fitting/any_model.ipynb #478c708e
 TABLE_OPTIONS = ("scores", "predicted", "positive", "threshold")
 
 
@@ -81,7 +81,7 @@ def _read_model(model: Any, x: Any, y: Any, settings: Settings) -> tuple[ModelOu
     asked, numbers = as_guarantees(settings.guarantees), settings.task == "regression"
     labels = [] if numbers else distinct(column_or_values(x, y, "y"), "y")
     own = getattr(model, "classes_", None)
-    known = next((_as_labels(as_array(each), "classes") for each in (own, settings.classes) if each is not None), None)
+    known = next((as_labels(as_array(each), "classes") for each in (own, settings.classes) if each is not None), None)
     labels = labels if own is None or settings.classes is None else [*with_others(labels, [*settings.classes])]
     named = [each.label for each in asked if isinstance(each, Recall | Precision)]
     source = source_of_model(model, not numbers and bool(needing_scores(asked, (*(known or ()), *labels, *named))))
@@ -121,7 +121,7 @@ def _read_table(table: Any, y: Any, settings: Settings, columns: dict[str, Any])
         return table, source.read(None, table), Matched(source, ())
     y, stated = column_or_values(table, y, "y"), settings.classes is not None
     ordered, known = in_class_order(
-        scores, _as_labels(settings.classes, "classes") if stated else distinct(y, "y"), stated
+        scores, as_labels(settings.classes, "classes") if stated else distinct(y, "y"), stated
     )
     if isinstance(scores, dict) and len(scores) == 1:
         positive, known = known[0], distinct(y, "y")
@@ -129,14 +129,14 @@ def _read_table(table: Any, y: Any, settings: Settings, columns: dict[str, Any])
     cut = None if threshold is None else float(threshold)
     return table, outputs, match_table(source, outputs, y, known, positive, cut)
 
-# %% ../../nbs/4_library/fitting/any_model.ipynb #deed0bdf
+# %% ../../nbs/4_library/fitting/any_model.ipynb #47b5967e
 def _check_order(settings: Settings, classes: tuple[Any, ...], reordered: bool) -> None:
     """The classes come in the model's order, which need not be the one that a matrix or a function was written for.
 
     `reordered` says that the columns of scores were listed in another.
     """
     stated = settings.classes
-    meant = sorted(classes) if stated is None else with_others(_as_labels(stated, "classes"), classes)
+    meant = sorted(classes) if stated is None else with_others(as_labels(stated, "classes"), classes)
     by_place = any(
         is_own(each) or (isinstance(each, MeanLoss) and not isinstance(each.loss, str) and not is_frame(each.loss))
         for each in as_guarantees(settings.guarantees)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/any_source.ipynb #4b2c0be5
+# %% ../../nbs/4_library/fitting/any_source.ipynb #eeb68158
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ from ..base.checks import warn
 from ..bounds.charges import Charge
 from ..bounds.statements import Label
 from ..certification.outputs import ModelOutputs, OutputSource, as_array
-from ..data.labels import _as_labels, encode_labels
+from ..data.labels import as_labels, encode_labels
 from ..guarantees.base import Guarantee
 from ..tables.messages import listed, option, quoted
 
-# %% ../../nbs/4_library/fitting/any_source.ipynb #38049971
+# %% ../../nbs/4_library/fitting/any_source.ipynb #42032c2d
 @dataclass(frozen=True, eq=False)
 class Matched:
     """A source that is complete, its classes, and what it cost to match the two."""
@@ -39,7 +39,7 @@ def distinct(values: Any, name: str) -> list[Label]:
             f"{name} holds fractions, which are no classes. For a number, pass {option('task', 'regression')}; "
             f"for a column of risks, {option('scores')}"
         )
-    return sorted(set(_as_labels(array, name)))
+    return sorted(set(as_labels(array, name)))
 
 
 def with_others(known: Sequence[Label], others: Sequence[Label]) -> tuple[Label, ...]:
@@ -99,7 +99,7 @@ def match_model(
     assert known is not None
     return Matched(source, _with_unknown(known, labels))
 
-# %% ../../nbs/4_library/fitting/any_source.ipynb #c806a24b
+# %% ../../nbs/4_library/fitting/any_source.ipynb #5829f5f2
 def _by_name(columns: Sequence[str], classes: Sequence[Label]) -> list[str] | None:
     """The columns in the order of the classes, if their names give it."""
     names, keys = {name.casefold(): name for name in columns}, [str(label).casefold() for label in classes]
@@ -114,7 +114,7 @@ def _by_name(columns: Sequence[str], classes: Sequence[Label]) -> list[str] | No
 def in_class_order(scores: Any, classes: Sequence[Label], stated: bool) -> tuple[tuple[str, ...], Sequence[Label]]:
     """The columns that the option `scores` names, and their classes, which the user may have `stated` in order."""
     if isinstance(scores, Mapping):
-        return tuple(scores.values()), _as_labels(list(scores), "scores")
+        return tuple(scores.values()), as_labels(list(scores), "scores")
     columns = [scores] if isinstance(scores, str) else list(scores or ())
     if len(columns) > 1 and (named := _by_name(columns, classes)):
         columns = named

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #e5f9c995
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #b0d0e4b0
 import math
 import textwrap
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,7 +18,7 @@ from ..bounds.any_guarantee import allowed_mistakes, allowed_risk
 from ..bounds.certificate import Certificate
 from ..bounds.charges import spell_count
 from ..bounds.inequalities import Inequality
-from ..bounds.statements import BaseCertificate, Statement, printed_bound, round_up
+from ..bounds.statements import BaseCertificate, Statement, percent, printed_bound, round_up
 from ..guarantees.certificate import FixedGuarantees
 from ..guarantees.wording import among_words, statements_frame
 
@@ -83,15 +82,15 @@ class Pick:
     def __repr__(self) -> str:
         return "\n".join(textwrap.fill(printable(line), 100, subsequent_indent="  ") for line in _in_words(self))
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #2e4b79f9
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #5ed1b9a1
 def _in_words(pick: Pick) -> list[str]:
-    percent, statements = (100 * Decimal(str(pick.confidence))).normalize(), pick.statements
+    confidence, statements = percent(pick.confidence), pick.statements
     sampling = "" if pick.own.deterministic else f" and δ′ = {pick.own.delta_prime:g}/{pick.runs:,}"
     lines = [f"{doubt.statement}" for doubt in pick.doubts]
     lines += [
         f"Best: {pick.title}. Its own certificate, {round_up(pick.own.bound)}, holds if it was chosen beforehand.",
         f"Picked from {pick.runs:,} run{'s' * (pick.runs > 1)}, it owes K = {spell_count(pick.prior_candidates)}"
-        f"{sampling}. Its error is then at most {round_up(statements[0].bound)}, with confidence {percent:f}%.",
+        f"{sampling}. Its error is then at most {round_up(statements[0].bound)}, with confidence {confidence}.",
     ]
     for each in statements[1:] if len(statements) <= 12 else [each for each in statements if each.target is not None]:
         short = "" if each.met else f", which misses the target of {each.target:g}"

@@ -98,7 +98,7 @@ def choose_rules(request: Request, scores: Scores, log_level: float) -> dict[str
             rules[output] = _chosen(request, place, start, scores, shares[place], log_level)
     return rules
 
-# %% ../../nbs/4_library/guarantees/thresholds.ipynb #4d72aa50
+# %% ../../nbs/4_library/guarantees/thresholds.ipynb #1082b2f5
 @dataclass(frozen=True)
 class Tradeoff:
     """The measured `target` and `gain`, as pairs, at several thresholds in order and at the `chosen` one."""
@@ -110,16 +110,19 @@ class Tradeoff:
     chosen: tuple[float, float]
 
 
-def tradeoffs(request: Request, scores: Scores, rules: Mapping[str, Rule], points: int = 25) -> tuple[Tradeoff, ...]:
+_POINTS = 25
+
+
+def tradeoffs(request: Request, scores: Scores, rules: Mapping[str, Rule]) -> tuple[Tradeoff, ...]:
     """The trade-off of each threshold that was chosen."""
     chosen = [(rule, place) for output, rule in rules.items() if (place := request.chooser(output)) is not None]
-    return tuple(filter(None, (_tradeoff(request, place, scores, rule, points) for rule, place in chosen)))
+    return tuple(filter(None, (_tradeoff(request, place, scores, rule) for rule, place in chosen)))
 
 
-def _tradeoff(request: Request, place: int, scores: Scores, chosen: Rule, points: int) -> Tradeoff | None:
+def _tradeoff(request: Request, place: int, scores: Scores, chosen: Rule) -> Tradeoff | None:
     asked, pairs = request.guarantees[place], {}
     spread = _finite(chosen.thresholds(scores, request.labels))
-    spread = spread[(np.linspace(0, 1, points) * (len(spread) - 1)).round().astype(int)]
+    spread = spread[(np.linspace(0, 1, _POINTS) * (len(spread) - 1)).round().astype(int)]
     for threshold in np.unique([*spread, chosen.threshold]).tolist():
         cases = Cases(request.classes, request.labels, chosen.at(threshold).answer(scores.values))
         target = next((each for each in losses_of(asked, cases) if each.rate.target is not None), None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/guarantees/wording.ipynb #a56fa5a4
+# %% ../../nbs/4_library/guarantees/wording.ipynb #b407254c
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,13 +15,20 @@ from typing import TYPE_CHECKING
 
 from ..base.text import in_quotes
 from ..bounds.any_guarantee import as_loss
-from ..bounds.statements import BaseCertificate, Statement, new_data, printed_bound
+from wide_stoch_pac.bounds.statements import (
+    OWN_INEQUALITY,
+    BaseCertificate,
+    Statement,
+    new_data,
+    percent,
+    printed_bound,
+)
 from .rules import Abstention, Rule
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/4_library/guarantees/wording.ipynb #1bc69d34
+# %% ../../nbs/4_library/guarantees/wording.ipynb #48f1b074
 def kind_of(statement: Statement) -> str:
     """The statement's name, unless that alone would not say what it means."""
     if statement.own:
@@ -42,11 +49,6 @@ def _is_share(statement: Statement) -> bool:
 
 def _digits(statement: Statement) -> int:
     return max(0, 4 - math.floor(math.log10(statement.scale)))
-
-
-def percent(share: float | str) -> str:
-    """A target or a confidence, with all its digits."""
-    return f"{(100 * Decimal(str(share))).normalize():f}%"
 
 
 def bound_figure(statement: Statement) -> str:
@@ -175,7 +177,7 @@ def promises(statements: Iterable[Statement], rules: Sequence[Rule], most: int =
         for some in filter(None, ([each for each in own if each.rows and not says_something(each)], empty)):
             yield promise_of(some[0], rules, _named(some, most))
 
-# %% ../../nbs/4_library/guarantees/wording.ipynb #7e5d91f9
+# %% ../../nbs/4_library/guarantees/wording.ipynb #217c795c
 def main_promise(statements: Iterable[Statement], rules: Sequence[Rule]) -> tuple[Statement, Promise]:
     """The weakest statement of the first list that promises anything, and one sentence for that list."""
     own = lists_of(statements)[0]
@@ -189,9 +191,8 @@ def certificate_sentence(certificate: BaseCertificate, subject: str, rules: Sequ
     found = [f"- {each}" for each in promises(certificate.statements, rules)]
     which = "all these promises together" if len(found) > 1 else "this promise"
     opening = f"With probability at least {percent(certificate.confidence)}, {subject} keeps {which}"
-    proviso = ["That holds only if the user's own inequality is valid, which is taken on trust."]
     lines = [*textwrap.wrap(f"{opening} on {new_data(certificate)}:", 100), *found]
-    return "\n".join(lines + proviso * certificate.custom_inequality)
+    return "\n".join(lines + [OWN_INEQUALITY] * certificate.custom_inequality)
 
 # %% ../../nbs/4_library/guarantees/wording.ipynb #6233d8bf
 TARGET_MISSED = "A target was not met"  # how its warning begins

@@ -116,12 +116,18 @@ def plain_layer(matrix: Tensor, offset: Tensor | None) -> nn.Linear:
         layer.bias = nn.Parameter(offset.to(torch.float32, copy=True), requires_grad=False)
     return layer
 
-# %% ../../nbs/4_library/network/model.ipynb #6c6a7d49
+# %% ../../nbs/4_library/network/model.ipynb #4d411117
 def activation_module(activation: Activation) -> nn.Module:
     """The module that applies an activation."""
     return nn.ReLU() if activation == RELU else Elementwise(given_function(activation))
 
-# %% ../../nbs/4_library/network/model.ipynb #da1d1653
+# %% ../../nbs/4_library/network/model.ipynb #f67d0d07
+def check_tensor(x: object) -> None:
+    """Raise a ValueError unless a network is given a tensor."""
+    if not isinstance(x, Tensor):
+        raise ValueError(f"the network takes a tensor, not {type(x).__name__}; convert it with torch.as_tensor")
+
+# %% ../../nbs/4_library/network/model.ipynb #bec4aaf7
 NodeLaw = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NO_PROVENANCE = (
     "This state_dict does not say how many candidate priors were tried. If there were more than this network's "
@@ -286,7 +292,6 @@ class Model(nn.Module, ABC):
 
     def check_inputs(self, x: Tensor) -> None:
         """Raise a ValueError unless x is a batch of rows of the right length."""
-        if not isinstance(x, Tensor):
-            raise ValueError(f"the network takes a tensor, not {type(x).__name__}; convert it with torch.as_tensor")
+        check_tensor(x)
         if x.ndim != 2 or x.shape[1] != self.sizes[0]:
             raise ValueError(f"the network takes inputs of shape (rows, {self.sizes[0]}), not {tuple(x.shape)}")

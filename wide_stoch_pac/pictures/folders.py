@@ -194,15 +194,20 @@ def _check_not_parts(tree: _Tree) -> None:
             "If those are the classes, pass one outer folder."
         )
 
-# %% ../../nbs/4_library/pictures/folders.ipynb #a2781918
+# %% ../../nbs/4_library/pictures/folders.ipynb #f160afca
+def check_class_names(folders: Iterable[Path]) -> None:
+    """Raise a ValueError if a folder's name holds bytes that are not text."""
+    if unspellable := [folder for folder in folders if re.search("[\ud800-\udfff]", folder.name)]:
+        raise ValueError(f"the name of the folder {str(unspellable[0])!a} is not valid text; rename it")
+
+# %% ../../nbs/4_library/pictures/folders.ipynb #66c1a5b1
 def _labelled(tree: _Tree) -> tuple[Pictures, NDArray[np.str_]]:
     if not tree.filled:
         raise ValueError(
             f"the pictures in {tree.path} have no classes; put them in a sub-folder for each class, or in Python "
             "pass a list of the files and a list of their labels"
         )
-    if unspellable := [folder.path for folder in tree.filled if any("\ud800" <= c <= "\udfff" for c in folder.name)]:
-        raise ValueError(f"the name of the folder {str(unspellable[0])!a} is not valid text; rename it")
+    check_class_names(folder.path for folder in tree.filled)
     _check_not_parts(tree)
     _warn_of_other_files(tree)
     if tree.own:

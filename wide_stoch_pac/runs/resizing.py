@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['with_its_resizing']
 
-# %% ../../nbs/4_library/runs/resizing.ipynb #67ea7930
+# %% ../../nbs/4_library/runs/resizing.ipynb #f0e65d2c
 from dataclasses import replace
 from typing import Any
 
 from ..certification.measurement import Check
 from ..data.hashing import fingerprint, row_hashes
-from ..data.inputs import Examples, encode_labels
+from ..data.inputs import Examples
+from ..data.labels import encode_labels
 from ..pictures.collection import Pictures
 from ..pictures.decoding import PILLOWS_ORDERS, UNRECORDED_RESIZING
 from .run import Run

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEWEST_FORMAT', 'versions', 'Record']
 
-# %% ../../nbs/4_library/saved/record.ipynb #9adcea97
+# %% ../../nbs/4_library/saved/record.ipynb #266cc198
 import math
 import platform
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from ..base.names import BUILT_IN, check_name, name_of
 from ..bounds.charges import Charge
 from ..bounds.statements import BaseCertificate, Label
 from ..certification.arguments import read_certificate
-from ..data.inputs import encode_labels
+from ..data.labels import encode_labels
 from ..data.preprocessing import Preprocessor
 from ..guarantees.certificate import rule_of
 from ..guarantees.rules import Intervals

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_weights', 'log_weights', 'Calibration']
 
-# %% ../../nbs/4_library/training/calibration.ipynb #fd500f57
+# %% ../../nbs/4_library/training/calibration.ipynb #463bace9
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from ..base.runtime import own_settings
 from ..bounds.statements import Label
-from ..data.inputs import encode_labels
+from ..data.labels import encode_labels
 
 # %% ../../nbs/4_library/training/calibration.ipynb #191db18f
 def class_weights(asked: str | Mapping[Label, float] | None, labels: Tensor, classes: Sequence[Label]) -> Tensor | None:

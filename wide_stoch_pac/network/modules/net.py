@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModuleNet']
 
-# %% ../../../nbs/4_library/network/modules/net.ipynb #08aab3be
+# %% ../../../nbs/4_library/network/modules/net.ipynb #4fe374f6
 import copy
 import hashlib
 import math
@@ -24,7 +24,7 @@ from torch.nn.functional import linear, pad
 from ...base.names import check_name
 from ...base.precision import full_precision
 from ...base.runtime import holding_global_generators, normal_like
-from ..model import Architecture, Model, ModulePlan, NodeLaw
+from ..model import Architecture, Model, ModulePlan, NodeLaw, check_tensor
 from .body import ONE_CALL, Body, Wiring, head_of, read_features, rows_at_once
 from .frozen import weights_digest
 from .frozen_features import FeatureMemo, FrozenEncoder, find_frozen_encoder
@@ -78,7 +78,7 @@ def _pattern(like: Tensor) -> Tensor:
     """Fixed, irregular numbers from 0 to 1, in the shape of `like`."""
     return (torch.arange(1, like.numel() + 1, device=like.device) * 626 % 1013 / 1013).float().view(like.shape)
 
-# %% ../../../nbs/4_library/network/modules/net.ipynb #b2fd56a4
+# %% ../../../nbs/4_library/network/modules/net.ipynb #a5ea589b
 class ModuleNet(Model):
     """A module whose weights are Gaussian around their present values, which are also its prior.
 
@@ -202,8 +202,7 @@ class ModuleNet(Model):
         return x if isinstance(x, Tensor) and x.is_floating_point() else tokens.rows(x).to(self.device)
 
     def check_inputs(self, x: Tensor) -> None:
-        if not isinstance(x, Tensor):
-            raise ValueError(f"the network takes a tensor, not {type(x).__name__}; convert it with torch.as_tensor")
+        check_tensor(x)
         if self.sizes[0] and math.prod(x.shape[1:]) != self.sizes[0]:
             raise ValueError(f"the network takes examples of shape {self.plan.wiring.shape}, not {tuple(x.shape[1:])}")
 
