@@ -51,13 +51,14 @@ def _parse_parts(records: Records, *how: Any) -> dict[int, list[Series]]:
         parsed = in_threads(lambda top: _parse(records[top : top + step], *how), tops, len(records))
     return {place: [each[place] for each in parsed] for place in parsed[0]}
 
-# %% ../../nbs/4_library/tables/csv_columns.ipynb #f2174441
+# %% ../../nbs/4_library/tables/csv_columns.ipynb #5e03582d
 def _whole_column(pieces: list[Series]) -> Series:
     column = pd.concat(pieces, ignore_index=True) if len(pieces) > 1 else pieces[0]
     if column.dtype.kind in "iuf":
         return column
     codes, found = column.factorize()
-    return pd.Series(pd.Categorical.from_codes(codes, found.astype(object), validate=False), copy=False)
+    words = pd.Index(found.tolist(), dtype=object)
+    return pd.Series(pd.Categorical.from_codes(codes, words, validate=False), copy=False)
 
 
 def _first_words(cells: list[str]) -> set[str]:

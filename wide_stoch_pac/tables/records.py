@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from wide_stoch_pac.tables.threads import in_threads
 
-# %% ../../nbs/4_library/tables/records.ipynb #fe091f12
-Bytes, Places = NDArray[np.uint8], NDArray[np.intp]
+# %% ../../nbs/4_library/tables/records.ipynb #514f4052
+Bytes = NDArray[np.uint8]
+Places = NDArray[np.intp]
 _BLOCK_BYTES = 2**20  # which stay in the cache
 
 
@@ -88,7 +89,7 @@ class Lines(_Strings):
     def __setitem__(self, line: int, empty: Literal[""]) -> None:
         self.ends[line] = self.starts[line]
 
-# %% ../../nbs/4_library/tables/records.ipynb #9b0b312d
+# %% ../../nbs/4_library/tables/records.ipynb #ef9798d9
 JOIN, END = "\x1f", "\x1e"
 
 
@@ -99,10 +100,10 @@ def is_blank(record: str) -> bool:
 def _cell_bytes(records: "Records", place: int) -> bytes:
     codes = np.frombuffer(records.joined(), np.uint8)
     ends = np.flatnonzero((codes | 1) == ord(JOIN))  # of every cell, since END is one less than JOIN
-    chosen = np.cumsum(records.widths) - records.widths + place
+    chosen: Places = np.cumsum(records.widths) - records.widths + place
     ends, starts = ends[chosen] + 1, np.where(chosen > 0, ends[chosen - 1] + 1, 0)
     stops = np.cumsum(ends - starts)
-    cells = codes[np.arange(stops[-1]) + np.repeat(ends - stops, ends - starts)]
+    cells: Bytes = codes[np.arange(stops[-1]) + np.repeat(ends - stops, ends - starts)]
     cells[stops - 1] = ord(END)
     return cells.tobytes()
 

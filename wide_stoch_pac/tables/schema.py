@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Kind', 'LEFT_OUT', 'Column', 'Layout', 'Schema']
 
-# %% ../../nbs/4_library/tables/schema.ipynb #7c591109
+# %% ../../nbs/4_library/tables/schema.ipynb #f8d3136c
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -26,7 +26,6 @@ from wide_stoch_pac.tables.cells import (
     cell_error,
     distinct_values,
     format_number,
-    is_categorical,
     name_key,
     read_cell,
     read_text,
@@ -34,7 +33,7 @@ from wide_stoch_pac.tables.cells import (
 )
 from wide_stoch_pac.tables.messages import quoted
 from wide_stoch_pac.tables.scaling import PickledByFields
-from wide_stoch_pac.tables.table_cells import end_to_end, names_of, short_columns
+from wide_stoch_pac.tables.table_cells import SHORT_ROWS, end_to_end, names_of, short_columns
 from wide_stoch_pac.tables.value_formats import (
     DAYS,
     MISSING,
@@ -252,24 +251,24 @@ def _find_columns(schema: "Schema", names: Sequence[str]) -> tuple[list[Column],
     found = [(c, place) for c in schema._readers for place in exact.get(c.name) or alike.pop(name_key(c.name), [])]
     return [column for column, _ in found], [place for _, place in found]
 
-# %% ../../nbs/4_library/tables/schema.ipynb #8f03208c
+# %% ../../nbs/4_library/tables/schema.ipynb #c2e8f6df
 def _is_marked(value: object, layout: Layout | None) -> bool:
     return layout is not None and isinstance(value, str) and trim(value) in MISSING
 
 
-def _needs_reading(column: Column, dtype: Any) -> bool:
-    """Could the schema change a column of this dtype?"""
-    if column.kind == "plain":
-        return bool(dtype.kind == "O")
-    return column.kind in ("codes", "typed", "text") or dtype.kind not in "biuf"
+def _is_read(column: Column, dtype: Any) -> bool:
+    """Does the dtype show that the schema would leave the column as it is?"""
+    if isinstance(dtype, pd.CategoricalDtype):
+        return column.kind in ("plain", "codes")
+    return bool(dtype.kind != "O" if column.kind == "plain" else column.meaning and dtype.kind in "biuf")
 
 
 def _read_column(column: Column, cells: Series, layout: Layout | None) -> Series:
     if column.kind != "plain":
-        return column.read(cells)
-    return cells if is_categorical(cells) else _map_values(cells, lambda v: None if _is_marked(v, layout) else v)
+        return column.read(cells.rename(column.name))
+    return _map_values(cells, lambda value: None if _is_marked(value, layout) else value)
 
-# %% ../../nbs/4_library/tables/schema.ipynb #8f776285
+# %% ../../nbs/4_library/tables/schema.ipynb #4b306faf
 def _unchanged(
     frame: pd.DataFrame, columns: Mapping[int, Column], dtypes: Sequence[Any], layout: Layout | None
 ) -> tuple[list[int], NDArray[np.object_]]:
@@ -280,23 +279,26 @@ def _unchanged(
     codes, values = distinct_values(end_to_end(cells))
     codes = codes.reshape(cells.shape)
     coded = np.array([columns[p].kind != "plain" or isinstance(dtypes[p], pd.CategoricalDtype) for p in places])
-    changed = np.array([*(_is_marked(value, layout) for value in values), False])[codes].any(1)
+    marked = [_is_marked(value, layout) for value in values]
+    changed = np.asarray(np.array([*marked, False])[codes].any(1))
     if coded.any():  # where a number or a date would lose the dtype that makes it a name
         others = [not (are_words([value]) or value is None or value is np.nan) for value in values]
         changed |= coded & np.array([*others, False])[codes].any(1)
-    return list(compress(places, ~changed)), cells[~changed]
+    return list(compress(places, (~changed).tolist())), cells[~changed]
 
-# %% ../../nbs/4_library/tables/schema.ipynb #24fe549b
+# %% ../../nbs/4_library/tables/schema.ipynb #8ec5b4b1
 def _read_frame(schema: "Schema", frame: pd.DataFrame) -> pd.DataFrame:
     (columns, places), dtypes, layout = _find_columns(schema, names_of(frame)), frame.dtypes.tolist(), schema.layout
-    unread = {p: column for column, p in zip(columns, places, strict=True) if _needs_reading(column, dtypes[p])}
-    kept, (same, cells) = [p for p in places if p not in unread], _unchanged(frame, unread, dtypes, layout)
-    parts: list[Any] = [frame.take(kept, axis=1)]
+    found = dict(zip(places, columns, strict=True))
+    same, cells = _unchanged(frame, {p: c for p, c in found.items() if dtypes[p].kind == "O"}, dtypes, layout)
+    for place in same:
+        del found[place]
+    unread = {place: column for place, column in found.items() if not _is_read(column, dtypes[place])}
+    kept = [place for place in found if place not in unread]
+    parts: list[Any] = [frame.take(kept, axis=1).copy(len(frame) <= SHORT_ROWS)]  # a copy gathers scattered columns
     if same:
         parts.append(pd.DataFrame(cells.T, frame.index, dtype=object, copy=False))
-    for place in same:
-        del unread[place]
-    parts += [_read_column(column, frame.iloc[:, p].rename(column.name), layout) for p, column in unread.items()]
+    parts += [_read_column(column, frame.iloc[:, place], layout) for place, column in unread.items()]
     if len(parts) > 1:
         position = {place: position for position, place in enumerate([*kept, *same, *unread])}
         parts = [pd.concat(parts, axis=1, ignore_index=True).take([position[place] for place in places], axis=1)]

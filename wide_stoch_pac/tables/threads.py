@@ -13,8 +13,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-# %% ../../nbs/4_library/tables/threads.ipynb #28761127
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+# %% ../../nbs/4_library/tables/threads.ipynb #7ebfb634
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _MOST_THREADS, _LEAST_ROWS = 4, 2**15
 
 
