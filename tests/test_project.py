@@ -88,18 +88,10 @@ def test_the_docs_call_the_gpu_path_unmeasured_until_make_gpu_has_stored_a_resul
 def test_the_wheel_trains_on_mnist_without_the_checkout_or_nbdev(tmp_path):
     (source := tmp_path / "source").mkdir()
     copy_of(["wide_stoch_pac", "settings.ini", "setup.py", "pyproject.toml", "README.md", "LICENSE"], source)
-    install = [
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-compile",
-        "--no-build-isolation",
-        "--no-index",
-        "--target",
-        tmp_path / "site",
-        source,
-    ]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    build = "import sys; from setuptools.build_meta import build_wheel; build_wheel(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     shutil.rmtree(source)
     script = (
         "import sys; sys.modules.update(nbdev=None, fastcore=None); from wide_stoch_pac.cli import flags as cli;"

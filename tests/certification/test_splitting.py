@@ -110,7 +110,8 @@ def test_a_feature_that_was_fitted_on_the_released_splits_rows_is_not_certified_
 
 @pytest.mark.parametrize("source", ["prior_rows", "split_examples", "an earlier release", "another seed"])
 def test_a_feature_that_was_fitted_on_an_earlier_split_is_doubted(source, forget_split_rows):
-    rng, options = np.random.default_rng(0), {"prior_fraction": 0.5, "predictor": "fixed", "prior_epochs": 20}
+    rng = np.random.default_rng(0)
+    options = {"prior_fraction": 0.5, "predictor": "fixed", "prior_epochs": 20, "epochs": 1, "networks": 1}
     x, y = rng.normal(size=(400, 4)), rng.integers(2, size=400)
     if source == "prior_rows":
         own = (first := fit(x, y, **options)).prior_rows

@@ -92,10 +92,10 @@ def test_a_table_from_file_to_prediction(cli, plants):
     plants.to_csv("clean.csv", index=False)
     plants.to_csv("excel.csv", sep=";", decimal=",", encoding="cp1252", lineterminator="\r\n")
     plants.iloc[:, 2::-1].to_csv("new.csv", index=False)
-    status, out, err = cli("train", "clean.csv", *SMALL, "--technical", "--out", "a")
+    status, out, err = cli("train", "clean.csv", *SMALL, "--prior-epochs", 30, "--technical", "--out", "a")
     assert status == 0 and "'kind'" in err and "held-out bound" in out
-    assert cli("train", "excel.csv", *SMALL, "--technical")[1] == out
-    assert fit(plants, "kind", width=20, epochs=5, draws=3000).certificate == load("a").certificate
+    assert cli("train", "excel.csv", *SMALL, "--prior-epochs", 30, "--technical")[1] == out
+    assert fit(plants, "kind", width=20, prior_epochs=30, epochs=5, draws=3000).certificate == load("a").certificate
 
     assert cli("verify", "a", "--data", "excel.csv", "--draws", 3000)[0] == 0
     status, out, _ = cli("verify", "a")

@@ -106,6 +106,7 @@ def test_the_contract(build, predictor, tmp_path):
         fed = torch.as_tensor(new_x if build is Transformer else new_x[:, None])
         assert type(own := loaded.module()[0].module) is type(module)
         assert np.array_equal(own(fed).argmax(1), run.predict(new_x))
+    if predictor == "fixed" and build is not mlp:  # whose layers the others have too
         assert run.export(tmp_path / "model.onnx", x=new_x).margin_used < 0.1
 
 

@@ -38,7 +38,8 @@ def screening():
 @pytest.mark.parametrize("prior", ["normal", "learnt"])
 @pytest.mark.parametrize("predictor", [{"predictor": "fixed"}, {"draws": 2000}])
 def test_every_kind_of_run_states_its_own_figures(predictor, prior, per_class):
-    run = fit(X, Y, prior=prior, per_class=per_class, prior_candidates=3, **predictor, **SMALL)
+    brief = SMALL | ({"prior_epochs": 20} if prior == "learnt" else {})
+    run = fit(X, Y, prior=prior, per_class=per_class, prior_candidates=3, **predictor, **brief)
     page, claim = Page(render_report(run.record)), run.certificate
     for sentence in (claim.sentence(), *caveats(run.record), *assumptions(run.record)):
         assert " ".join(sentence.split()) in page.text
