@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/released/fitting.ipynb #b591bb01
+# %% ../../nbs/4_library/released/fitting.ipynb #40c9e48b
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from ..base.doubts import Doubt, suspect
+from ..base.doubts import Assumption, Doubt, suspect
 from ..bounds.charges import Charge
 from ..bounds.chosen_inequality import apply_inequality
 from ..bounds.inequalities import MIN_EXAMPLES
@@ -43,7 +43,7 @@ from ..network.modules.net import ModuleNet
 from ..network.priors import NORMAL
 from ..pictures.collection import Pictures
 from ..runs.run import Run
-from ..saved.facts import Assumption, DataFacts, doubt_of_duplicates
+from ..saved.facts import DataFacts, doubt_of_duplicates
 from ..training.learnt_prior import LEARNT, LearntPrior
 from ..training.objectives import Objective
 from ..training.surrogate_unit import scale_free

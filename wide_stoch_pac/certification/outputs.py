@@ -71,7 +71,7 @@ def _called(model: Any, method: str, x: Any) -> Array:
         raise ValueError(f"the model's {method} gave the shape {found.shape} for {rows:,} examples")
     return found.reshape(rows, found.size // max(rows, 1))
 
-# %% ../../nbs/4_library/certification/outputs.ipynb #d4641644
+# %% ../../nbs/4_library/certification/outputs.ipynb #13d682ec
 NEVER = -1e150  # the score of a class that the model does not know
 _ROUNDING, _LAST_DIGITS = 1e-4, 2.5e-7
 
@@ -127,8 +127,8 @@ class OutputSource:
         size = np.minimum(abs(scores), abs(1 - abs(scores))) if self.probabilities else 1 + abs(scores)
         return np.asarray((_ROUNDING * size + _LAST_DIGITS * abs(scores)) * (not self.is_table))
 
-    def as_scores(self, outputs: ModelOutputs, classes: Sequence[Label], answers: bool = True) -> Scores:
-        """The columns that the rules read. No classes means a number. The last is 0 without `answers`."""
+    def as_scores(self, outputs: ModelOutputs, classes: Sequence[Label]) -> Scores:
+        """The columns that the rules read. No classes means a number."""
         if not classes:
             values = np.column_stack([as_numbers(outputs.answers, "the prediction"), np.zeros(len(outputs))])
             return Scores(values.clip(NEVER, -NEVER), self.rounding * abs(values.clip(NEVER, -NEVER)))

@@ -33,7 +33,7 @@ from .samplers import exact_kl, sample_loss, sample_tally
 from ..network.model import Model
 from ..tables.messages import named_option, option
 
-# %% ../../nbs/4_library/certification/randomised.ipynb #633f2514
+# %% ../../nbs/4_library/certification/randomised.ipynb #52961a20
 def held_out_bound(errors: int, certificate: Certificate) -> float:
     """Clopper and Pearson's ceiling on an error rate that gave `errors` on the certificate's m rows.
 
@@ -43,12 +43,15 @@ def held_out_bound(errors: int, certificate: Certificate) -> float:
     return binomial_limit(errors, certificate.m, log_level)
 
 
-def sample_held_out(net: Model, x: Tensor, labels: Tensor, certificate: Certificate, seed: int) -> HeldOut:
+def sample_held_out(net: Model, x: Tensor, labels: Tensor, certificate: Certificate, seed: int) -> HeldOut | None:
+    """That bound for one draw of the prior's own classifier on each row, if the prior was learnt on a split."""
+    if net.provenance.recipe.fraction is None:
+        return None
     loss, m = sample_loss(prior_network(net), x, labels, draws=1, seed=seed)
     errors = round(loss * m)
     return HeldOut(errors, held_out_bound(errors, certificate))
 
-# %% ../../nbs/4_library/certification/randomised.ipynb #57b1b475
+# %% ../../nbs/4_library/certification/randomised.ipynb #08527d8a
 def measure_randomised(
     net: Model,
     x: Tensor,
@@ -72,8 +75,7 @@ def measure_randomised(
         tally=tally if options.per_class else None,
         classes=tuple(classes) if options.per_class else (),
     )
-    split = net.provenance.recipe.fraction is not None
-    held_out = sample_held_out(net, x, labels, certificate, options.seed) if split else None
+    held_out = sample_held_out(net, x, labels, certificate, options.seed)
     return Measurement(certificate.with_inequality(options.inequality), tally, held_out)
 
 # %% ../../nbs/4_library/certification/randomised.ipynb #6262f069

@@ -44,7 +44,7 @@ from wide_stoch_pac.guarantees.request import NotSaved, Request
 from wide_stoch_pac.guarantees.rules import Probabilities, Rule
 from wide_stoch_pac.network.model import Model
 
-# %% ../../nbs/4_library/certification/randomised_guarantees.ipynb #b6a7f8d4
+# %% ../../nbs/4_library/certification/randomised_guarantees.ipynb #e7da4f70
 def _rules(net: Model, x: Tensor, request: Request, seed: int) -> dict[str, Rule]:
     if all(each.about == "label" for each in request.guarantees):
         return {"label": Rule()}
@@ -79,8 +79,7 @@ def sample_guarantees(
         rules=tuple(rules.values()),
         **{name: getattr(options, name) for name in ("prior_candidates", "delta", "delta_prime", "per_class")},
     )
-    split = net.provenance.recipe.fraction is not None
-    held_out = sample_held_out(net, x, labels, found, options.seed) if split else None
+    held_out = sample_held_out(net, x, labels, found, options.seed)
     return Measurement(found.with_inequality(options.inequality), tally, held_out)
 
 

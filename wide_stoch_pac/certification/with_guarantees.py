@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/certification/with_guarantees.ipynb #2ea78c20
+# %% ../../nbs/4_library/certification/with_guarantees.ipynb #3ac3b8f4
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -18,7 +18,7 @@ from torch import Tensor
 from wide_stoch_pac.bounds.any_guarantee import allowed_risk, as_loss
 from wide_stoch_pac.bounds.fixed_certificate import FixedCertificate
 from wide_stoch_pac.bounds.statements import Label, Statement, Tally
-from wide_stoch_pac.certification.counting import scores_with_allowance
+from wide_stoch_pac.certification.counting import NARROW_MARGIN, WIDE_MARGIN, scores_with_allowance
 from wide_stoch_pac.certification.measurement import (
     Check,
     Confusion,
@@ -192,8 +192,8 @@ def contradictions_with_guarantees(evidence: Evidence[FixedGuarantees]) -> Itera
     yield from one_network_contradictions(evidence)
     yield from statement_contradictions(evidence.certificate, evidence.request)
 
-# %% ../../nbs/4_library/certification/with_guarantees.ipynb #f9da7a42
-_MARGINS = 15 / 16, 1.0, 17 / 16
+# %% ../../nbs/4_library/certification/with_guarantees.ipynb #2a40720a
+_MARGINS = NARROW_MARGIN, 1.0, WIDE_MARGIN
 
 
 def _figures(statement: Statement) -> list[float]:
@@ -238,13 +238,12 @@ def _verifiers_own(found: _G, request: Request, scores: Scores, derived: Mapping
     claims = tuple(count_statements(request, scores, rules))
     return replace(found, claims=claims, rules=tuple(rules.values()), tally=_tally(request, scores, rules))
 
-# %% ../../nbs/4_library/certification/with_guarantees.ipynb #74abe631
+# %% ../../nbs/4_library/certification/with_guarantees.ipynb #0caed5af
 def _check_confusion(stated: Confusion, request: Request, scores: Scores, rules: Mapping[str, Rule]) -> Check:
     counts = [{cell[:2]: cell[2] for cell in each} for each in (stated, _confusion(request, scores, rules) or ())]
     moved = sum(abs(counts[0].get(cell, 0) - counts[1].get(cell, 0)) for cell in counts[0].keys() | counts[1].keys())
-    unsure = len(_main_rule(request, rules).variants(scores.with_margin(17 / 16), request.labels)[0]) - len(
-        request.labels
-    )
+    variants = _main_rule(request, rules).variants(scores.with_margin(WIDE_MARGIN), request.labels)[0]
+    unsure = len(variants) - len(request.labels)
     outcome = f"differs from the stated one in {(moved + 1) // 2:,} of the rows" if moved else "is as stated"
     return Check("confusion", moved <= 2 * unsure, f"the table of true against predicted classes {outcome}")
 

@@ -26,14 +26,10 @@ from ..runs.held_out_checks import table_in
 from ..runs.loading import load
 from ..runs.verification import verify
 from ..saved.checksums import check_checksums
-from ..saved.held_out_record import is_held_out
 from ..saved.storage import RUN_FILES
 from ..tables.messages import listed
 
-# %% ../../nbs/4_library/cli/certify_command.ipynb #15375686
-is_result = is_held_out
-
-
+# %% ../../nbs/4_library/cli/certify_command.ipynb #3cb2fa47
 def _open(args: Namespace) -> Any:
     from wide_stoch_pac.tables.prediction_files import PredictionFile  # only tables need pandas
 

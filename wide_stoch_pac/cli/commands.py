@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/commands.ipynb #573f813d
+# %% ../../nbs/4_library/cli/commands.ipynb #0ff7f07d
 import io
 import json
 import math
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from wide_stoch_pac.base.files import check_writable, remove_drafts, write_file
-from wide_stoch_pac.cli.certify_command import certify_file, is_result, report_file, verify_file
+from wide_stoch_pac.cli.certify_command import certify_file, report_file, verify_file
 from wide_stoch_pac.cli.output import ProgressPrinter, print_answers, say, working
 from wide_stoch_pac.cli.reading import Unlabelled, read_to_predict, read_to_verify
 from wide_stoch_pac.cli.train_command import resolved
@@ -31,21 +31,22 @@ from wide_stoch_pac.runs import verification
 from wide_stoch_pac.runs.loading import load, read_run
 from wide_stoch_pac.runs.run import Run
 from wide_stoch_pac.saved.checksums import check_checksums
+from wide_stoch_pac.saved.held_out_record import is_held_out
 from wide_stoch_pac.saved.storage import RUN_FILES
 
-# %% ../../nbs/4_library/cli/commands.ipynb #19972f2e
+# %% ../../nbs/4_library/cli/commands.ipynb #56a125af
 certify = certify_file
 
 
 def _load(folder: str, device: str) -> Run:
-    if is_result(folder):
+    if is_held_out(folder):
         raise ValueError(f"{folder} certifies a model that was trained elsewhere, and holds no model to run or export")
     return load(folder, device=device)
 
-# %% ../../nbs/4_library/cli/commands.ipynb #ea7f8905
+# %% ../../nbs/4_library/cli/commands.ipynb #5e214078
 def verify(args: Namespace, options: dict[str, Any]) -> int:
     """Print each check. The status is 1 if any failed."""
-    if is_result(args.run):
+    if is_held_out(args.run):
         return verify_file(args, options)
     given: dict[str, Any] = {}
     if args.data is not None and check_checksums(args.run).passed is not False:  # or the data would get the blame
@@ -137,7 +138,7 @@ def predict(args: Namespace, options: dict[str, Any]) -> int:
         print_answers(answers.getvalue())
     return 0
 
-# %% ../../nbs/4_library/cli/commands.ipynb #de0f009e
+# %% ../../nbs/4_library/cli/commands.ipynb #98cddc14
 def export(args: Namespace, options: dict[str, Any]) -> int:
     """Write the ONNX file, and say what it takes and how it was checked."""
     run = _load(args.run, "cpu")
@@ -152,7 +153,7 @@ def export(args: Namespace, options: dict[str, Any]) -> int:
 
 def report(args: Namespace, options: dict[str, Any]) -> int:
     """Write the HTML page, unless the run's files contradict each other."""
-    if is_result(args.run):
+    if is_held_out(args.run):
         return report_file(args, options)
     report_destination(args.file)
     if failed := [check for check in verification.verify(args.run, device="cpu").checks if check.passed is False]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parsers', 'main']
 
-# %% ../../nbs/4_library/cli/flags.ipynb #013737ee
+# %% ../../nbs/4_library/cli/flags.ipynb #3b5d28b5
 import argparse
 import os
 import signal
@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from wide_stoch_pac import __version__
 from wide_stoch_pac.base.memory import is_out_of_memory
+from wide_stoch_pac.base.text import printable
 from wide_stoch_pac.cli.guarantee_flags import add_guarantees
 from wide_stoch_pac.cli.option_flags import OPTIONS, add_label, add_option, add_reading, as_flag, read_as, whole
 from wide_stoch_pac.fitting.settings import Settings
@@ -239,7 +240,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         add_flags(commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
     return {"": top, **commands.choices}
 
-# %% ../../nbs/4_library/cli/flags.ipynb #d72ae1cf
+# %% ../../nbs/4_library/cli/flags.ipynb #3886470d
 def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `fit` that the flags set."""
     options = {name: getattr(args, name) for name in OPTIONS if getattr(args, name, None) is not None}
@@ -252,12 +253,8 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _print_message(kind: str, message: object) -> None:
     """One line on standard error, with any character that a terminal would act on spelt out."""
-    if not (shown := str(message)).isprintable():
-        from wide_stoch_pac.report.summary import printable  # which needs torch, unlike the refusal of an option
-
-        shown = printable(shown)
     with suppress(OSError):
-        print(f"{kind}: {shown}", file=sys.stderr)
+        print(f"{kind}: {printable(message)}", file=sys.stderr)
 
 
 def _cause(error: Exception) -> str:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/output.ipynb #4ca99db2
+# %% ../../nbs/4_library/cli/output.ipynb #0d9b772a
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from wide_stoch_pac.report.summary import printable
+from wide_stoch_pac.base.text import printable
 from wide_stoch_pac.training.trainer import Epoch
 
 # %% ../../nbs/4_library/cli/output.ipynb #4aa07f74

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/table_summary.ipynb #910a0ac1
+# %% ../../nbs/4_library/cli/table_summary.ipynb #bd50f051
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
+from wide_stoch_pac.base.text import printable
 from wide_stoch_pac.data.row_codes import group_codes
-from wide_stoch_pac.report.summary import printable
 from wide_stoch_pac.tables.messages import listed
 from wide_stoch_pac.tables.schema import LEFT_OUT, Column
 from wide_stoch_pac.tables.table_files import TrainingTable

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/experiments/backbone_rows.ipynb #18f27535
+# %% ../../nbs/4_library/experiments/backbone_rows.ipynb #07754206
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -14,11 +14,11 @@ from typing import Any
 
 from ..data.array_files import Data
 from ..data.datasets import cache_folder
-from .rows import Row, context_of
+from .rows import Row, classes_of, context_of
 from ..fitting.pipeline import fit
 from ..training.trainer import Epoch
 
-# %% ../../nbs/4_library/experiments/backbone_rows.ipynb #d76aa4ff
+# %% ../../nbs/4_library/experiments/backbone_rows.ipynb #e435666a
 @dataclass(frozen=True)
 class BackboneRow(Row):
     """A row whose options name a backbone."""
@@ -28,8 +28,7 @@ class BackboneRow(Row):
     def measure(self, data: Data, file: Path, callback: Callable[[Epoch], object] | None) -> dict[str, Any]:
         x, y, *test = self.parts(data)
         x_test, y_test = (part[:: self.test_every] for part in test)
-        assert data.y is not None
-        run = fit(x, y, classes=range(int(data.y.max()) + 1), cache=cache_folder() / "embeddings", **self.options)
+        run = fit(x, y, classes=classes_of(data), cache=cache_folder() / "embeddings", **self.options)
         record = {
             "name": self.name,
             "certificate": run.certificate.to_json(),

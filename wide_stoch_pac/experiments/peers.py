@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['compare_with_peers']
 
-# %% ../../nbs/4_library/experiments/peers.ipynb #d7273377
-import json
+# %% ../../nbs/4_library/experiments/peers.ipynb #21ae85a5
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -24,10 +23,15 @@ from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import Pipeline
 
-from wide_stoch_pac.base.files import write_file
 from wide_stoch_pac.base.names import check_name
 from wide_stoch_pac.experiments.public_tables import GROUPED, NUMBERS, TWO_CLASSES, FileTable, RTable
-from wide_stoch_pac.experiments.table_comparison import boosting_rival, linear_rival, logistic_rival
+from wide_stoch_pac.experiments.table_comparison import (
+    boosting_rival,
+    linear_rival,
+    logistic_rival,
+    read_trials,
+    write_trials,
+)
 from wide_stoch_pac.fitting.pipeline import fit
 from wide_stoch_pac.guarantees import Coverage, Recall
 from wide_stoch_pac.runs.run import Run
@@ -132,16 +136,16 @@ _COMPARISONS: dict[str, dict[str, tuple[FileTable | RTable, Callable[..., _Lines
     "groups": {name: (table, partial(_group_trial, column=column)) for name, (table, column) in GROUPED.items()},
 }
 
-# %% ../../nbs/4_library/experiments/peers.ipynb #9fb5c985
+# %% ../../nbs/4_library/experiments/peers.ipynb #1ff90f4f
 def compare_with_peers(comparison: str, folder: str | Path, seeds: Iterable[int] = range(10)) -> pd.DataFrame:
     """All the lines of "recall", "intervals" or "groups" in `folder`, after running the trials that it lacks."""
     check_name("comparison", comparison, _COMPARISONS)
     file = Path(folder) / f"{comparison}.jsonl"
-    lines = [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+    lines = read_trials(file)
     done = {(line["table"], line["seed"]) for line in lines}
     for seed, (name, (table, trial)) in product(seeds, _COMPARISONS[comparison].items()):
         if (name, seed) not in done:
             x, y = table.load()
             lines += [{"table": name, "rows": len(x), "seed": seed} | line for line in trial(x, y, seed)]
-            write_file(file, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+            write_trials(file, lines)
     return pd.DataFrame(lines)

@@ -139,12 +139,24 @@ def context_of(run: Run) -> dict[str, Any]:
     settings = dict(run.facts.settings)
     return {"history": curves, "settings": settings, "versions": versions(), "hardware": hardware(run.net.device)}
 
-# %% ../../nbs/4_library/experiments/rows.ipynb #fa35b1db
+# %% ../../nbs/4_library/experiments/rows.ipynb #6eb57ff2
+def classes_of(data: Data) -> range:
+    """Those of a built-in data set, which its first examples need not all show."""
+    assert data.y is not None
+    return range(int(data.y.max()) + 1)
+
+
+def save_verified(row: Row, run: Run, folder: Path, x: Any, y: Any, draws: int | None = None) -> None:
+    """Save a row's run, and raise a RuntimeError unless it passes `verify` against its data."""
+    run.save(folder, overwrite=True)
+    if not (report := verify(folder, x, y, draws=draws, device=run.net.device)):
+        raise RuntimeError(f"the row {row.name!r} failed verification:\n{report}")
+
+# %% ../../nbs/4_library/experiments/rows.ipynb #ee4f08f7
 def _measure(row: Row, data: Data, file: Path, callback: Callable[[Epoch], object] | None) -> dict[str, Any]:
     (x, y, x_test, y_test), seed = row.parts(data), row.options.get("seed", 0)
-    assert data.y is not None
     start = time.process_time()
-    options: dict[str, Any] = {"classes": range(int(data.y.max()) + 1), "charge_tuning": False} | row.options
+    options: dict[str, Any] = {"classes": classes_of(data), "charge_tuning": False} | row.options
     run = fit(x, y, callback=callback, **options)
     found = run.certificate
     assert isinstance(found, Certificate) and isinstance(run.net, StochasticNet)
@@ -158,10 +170,8 @@ def _measure(row: Row, data: Data, file: Path, callback: Callable[[Epoch], objec
         **_test_error(run, x_test, y_test, row.test_draws, seed),
     }
     if row.verified:
-        run.save(folder := file.with_suffix(""), overwrite=True)
-        if not (report := verify(folder, x, y, draws=found.draws // 4 + 1, device=run.net.device)):
-            raise RuntimeError(f"the row {row.name!r} failed verification:\n{report}")
-        record["verified"] = report.passed
+        save_verified(row, run, file.with_suffix(""), x, y, found.draws // 4 + 1)
+        record["verified"] = True
     else:
         loss = gaussian_loss(run.net, run.features(x), torch.as_tensor(y).to(run.net.device), seed=seed)
         record |= {"gaussian_loss": loss, "gaussian_bound": kl_inverse(loss, found.penalty)}

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Indices', 'Trial', 'run_trial', 'stored_trials', 'compare']
 
-# %% ../../nbs/4_library/experiments/table_comparison.ipynb #d8570836
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #1888750e
 import json
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -58,8 +59,9 @@ def boosting_rival(x: pd.DataFrame, seed: int, kind: type[BaseEstimator] = HistG
     columns = make_column_transformer((codes, text), remainder="passthrough")
     return make_pipeline(columns, kind(categorical_features=list(range(len(text))) or None, random_state=seed))
 
-# %% ../../nbs/4_library/experiments/table_comparison.ipynb #d61e35ec
-def _test_set_bound(wrong: NDArray[np.bool_], risk: float) -> float:
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #a5972e40
+def rival_bound(wrong: NDArray[np.bool_], risk: float = _RISK) -> float:
+    """Clopper and Pearson's ceiling on the error, by SciPy and not by the library."""
     errors = int(wrong.sum())
     return 1.0 if errors == len(wrong) else float(betainccinv(errors + 1, len(wrong) - errors, risk))
 
@@ -69,7 +71,7 @@ def _brier(probabilities: NDArray[np.float64], labels: Indices) -> float:
     truth = np.eye(probabilities.shape[1])[labels]
     return float(np.square(probabilities - truth).sum(1).mean())
 
-# %% ../../nbs/4_library/experiments/table_comparison.ipynb #6744ce30
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #31353bb0
 @dataclass(frozen=True)
 class Trial:
     """One table and one seed. The mappings hold a figure for each method."""
@@ -101,9 +103,9 @@ def _balanced_rival(x: pd.DataFrame, labels: Indices, train: Indices, test: Indi
     predicted = logistic_rival("balanced").fit(x.iloc[train], labels[train]).predict(x.iloc[test])
     classes = np.unique(labels)
     risk = _RISK * class_share(len(classes))
-    return float(np.mean([_test_set_bound(predicted[labels[test] == label] != label, risk) for label in classes]))
+    return float(np.mean([rival_bound(predicted[labels[test] == label] != label, risk) for label in classes]))
 
-# %% ../../nbs/4_library/experiments/table_comparison.ipynb #ea89bb2e
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #756a859e
 def run_trial(table: str, x: pd.DataFrame, y: "pd.Series[str]", seed: int) -> Trial:
     """Fit every method once."""
     labels = pd.factorize(y, sort=True)[0].astype(np.int64)
@@ -119,7 +121,7 @@ def run_trial(table: str, x: pd.DataFrame, y: "pd.Series[str]", seed: int) -> Tr
     brier = {"ours": _brier(run.predict_proba(x.iloc[unseen]), labels[unseen])}
     for name, rival in {"logistic": logistic_rival(), "boosting": boosting_rival(x, seed)}.items():
         rival.fit(x.iloc[train], labels[train])
-        bound[name] = _test_set_bound(rival.predict(x.iloc[test]) != labels[test], _RISK)
+        bound[name] = rival_bound(rival.predict(x.iloc[test]) != labels[test])
         brier[name] = _brier(rival.predict_proba(x.iloc[unseen]), labels[unseen])
 
     balanced_bound, balanced_brier = {}, None
@@ -131,12 +133,19 @@ def run_trial(table: str, x: pd.DataFrame, y: "pd.Series[str]", seed: int) -> Tr
     about = (table, len(x), x.shape[1], len(shares), float(shares.min()))
     return Trial(*about, seed, certificate.argument, seconds, bound, brier, balanced_bound, balanced_brier)
 
-# %% ../../nbs/4_library/experiments/table_comparison.ipynb #003333ac
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #45e58b08
+def read_trials(file: Path) -> list[dict[str, Any]]:
+    """The object on each of the file's lines, if there is such a file."""
+    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+
+def write_trials(file: Path, trials: Iterable[dict[str, Any]]) -> None:
+    write_file(file, "".join(f"{json.dumps(trial)}\n" for trial in trials).encode())
+
+# %% ../../nbs/4_library/experiments/table_comparison.ipynb #5e4efcc1
 def stored_trials(folder: Path) -> list[Trial]:
     """The trials that `compare` has saved in `folder`."""
-    file = folder / "trials.jsonl"
-    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
-    return [Trial(**json.loads(line)) for line in lines]
+    return [Trial(**line) for line in read_trials(folder / "trials.jsonl")]
 
 
 def compare(folder: Path, seeds: Iterable[int] = range(10)) -> list[Trial]:
@@ -147,5 +156,5 @@ def compare(folder: Path, seeds: Iterable[int] = range(10)) -> list[Trial]:
     for seed, (name, table) in product(seeds, UNTOUCHED.items()):
         if (name, seed) not in done:
             trials.append(run_trial(name, *table.load(), seed))
-            write_file(folder / "trials.jsonl", "".join(f"{json.dumps(asdict(each))}\n" for each in trials).encode())
+            write_trials(folder / "trials.jsonl", map(asdict, trials))
     return trials

@@ -53,7 +53,7 @@ def read_encode_hash(path: str | Path) -> tuple[NDArray[np.float32], RowHashes]:
     rows = table.schema(table.x)
     return TableEncoder.fit(rows.iloc[::2], remember=True)(rows), RowHashes.of(rows)
 
-# %% ../../nbs/4_library/experiments/table_work.ipynb #71b492fb
+# %% ../../nbs/4_library/experiments/table_work.ipynb #3b309801
 def wide_table(rows: int, columns: int) -> tuple[pd.DataFrame, NDArray[np.bool_]]:
     """The frame and its labels, which depend on the first three columns."""
     rng = np.random.default_rng(0)
@@ -70,9 +70,3 @@ def wide_run(rows: int, columns: int, device: torch.device) -> tuple[Run, pd.Dat
     """A fixed predictor for the wide table, with the default options, and a frame of one new row."""
     frame, labels = wide_table(rows + 1, columns)
     return fit(frame[:rows], labels[:rows], predictor="fixed", device=device), frame[rows:]
-
-
-def predicting_one_row(rows: int, columns: int, device: torch.device) -> Callable[[], NDArray[Any]]:
-    """Work that asks that predictor for the new row's label."""
-    run, row = wide_run(rows, columns, device)
-    return partial(run.predict, row)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/experiments/text_comparison.ipynb #0eca288a
+# %% ../../nbs/4_library/experiments/text_comparison.ipynb #82f38aa6
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -19,8 +19,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_union
 
-from ..base.files import write_file
-from .table_comparison import _RISK, _test_set_bound
+from .table_comparison import read_trials, rival_bound, write_trials
 from ..features.cache import reusing_embeddings
 from ..fitting.pipeline import fit
 from ..runs.run import Run
@@ -38,7 +37,7 @@ def read_clinc(file: str | Path) -> Texts:
     rows = json.loads(Path(file).read_text(encoding="utf-8"))["train"]
     return [text for text, _ in rows], [label for _, label in rows]
 
-# %% ../../nbs/4_library/experiments/text_comparison.ipynb #e1c2ad7d
+# %% ../../nbs/4_library/experiments/text_comparison.ipynb #45d9d1d6
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 METHODS: dict[str, dict[str, Any]] = {
     "MiniLM": {"backbone": MINILM, "predictor": "fixed"},
@@ -47,7 +46,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def _rival_bound(run: Run, texts: list[str], labels: list[str]) -> float | None:
+def _logistic_bound(run: Run, texts: list[str], labels: list[str]) -> float | None:
     if (train := run.prior_rows) is None:
         return None
     (featuriser,), y, test = run.preprocessor.featurisers.values(), np.array(labels), run.certified_rows
@@ -59,9 +58,9 @@ def _rival_bound(run: Run, texts: list[str], labels: list[str]) -> float | None:
         characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), min_df=2, **shared)
         rows = make_union(words, characters).fit([texts[row] for row in train]).transform(texts)
     model = LogisticRegression(C=100, max_iter=1000).fit(rows[train], y[train])
-    return _test_set_bound(model.predict(rows[test]) != y[test], _RISK)
+    return rival_bound(model.predict(rows[test]) != y[test])
 
-# %% ../../nbs/4_library/experiments/text_comparison.ipynb #628874f8
+# %% ../../nbs/4_library/experiments/text_comparison.ipynb #611531b2
 @dataclass(frozen=True)
 class TextTrial:
     """One set, one method and one seed. A run that sets no rows aside has no `rival`."""
@@ -82,16 +81,14 @@ def run_text_trial(data: str, texts: Texts, method: str, seed: int, cache: Path 
     options = METHODS[method]
     run = fit(*texts, seed=seed, cache=cache if "backbone" in options else None, **options)
     with reusing_embeddings(cache):
-        rival = _rival_bound(run, *texts)
+        rival = _logistic_bound(run, *texts)
     facts, doubts = run.facts.data, [doubt.because for doubt in run.doubts]
     return TextTrial(data, method, seed, options, facts.fingerprint, facts.rows, run.certificate.bound, rival, doubts)
 
-# %% ../../nbs/4_library/experiments/text_comparison.ipynb #df31fde7
+# %% ../../nbs/4_library/experiments/text_comparison.ipynb #1a28cdb3
 def stored_text_trials(folder: Path) -> list[TextTrial]:
     """The trials in `folder` whose options are still those of their method."""
-    file = folder / "trials.jsonl"
-    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
-    trials = [TextTrial(**json.loads(line)) for line in lines]
+    trials = [TextTrial(**line) for line in read_trials(folder / "trials.jsonl")]
     return [trial for trial in trials if trial.options == METHODS.get(trial.method)]
 
 
@@ -110,6 +107,6 @@ def compare_on_texts(
     for seed, method, data in product(seeds, methods, sets):
         if (seed, method, data) not in done:
             trials.append(run_text_trial(data, sets[data], method, seed, cache))
-            write_file(folder / "trials.jsonl", "".join(f"{json.dumps(asdict(each))}\n" for each in trials).encode())
+            write_trials(folder / "trials.jsonl", map(asdict, trials))
             show(trials[-1])
     return trials

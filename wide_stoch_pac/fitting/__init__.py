@@ -1,1 +1,1 @@
-"""`fit`, `certify`, the plan, the search, checkpoints and the estimator. Prints nothing."""
+"""`fit`, `certify`, `sweep`, the plan, the search, checkpoints and the estimators. Prints nothing."""

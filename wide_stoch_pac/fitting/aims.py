@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/aims.ipynb #d61db953
+# %% ../../nbs/4_library/fitting/aims.ipynb #b5031509
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,9 @@ from wide_stoch_pac.training.objectives import Objective, ZeroOne
 
 
 def training_weights(settings: Settings, labels: Tensor, classes: Sequence[Label]) -> Tensor | None:
-    """A weight for each class, scaled so that the weights of these rows average 1."""
+    """A weight for each class, scaled so that the weights of these rows average 1. A number has no classes."""
+    if not classes:
+        return None
     if settings.class_weight is not None or not settings.guarantees:
         return class_weights(settings.class_weight, labels, classes)
     counts = labels.bincount(minlength=len(classes)).cpu().numpy()

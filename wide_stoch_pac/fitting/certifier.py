@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/certifier.ipynb #f51ebb75
+# %% ../../nbs/4_library/fitting/certifier.ipynb #518b53cd
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..base.doubts import gathering_doubts, raised_doubts
+from ..base.doubts import Assumption, gathering_doubts, raised_doubts
 from ..base.mapped import FileChecksum
 from ..base.runtime import frozen_stream
 from ..base.token_ids import sequence_hashes, sequences_in
@@ -39,7 +39,7 @@ from ..report.summary import warn_of_missed_targets
 from ..runs.run import Run, scores_of
 from ..saved.codec import FrozenJson
 from ..saved.contents import as_rule
-from ..saved.facts import Assumption, DataFacts, Grouping, LabelColumn, RunFacts
+from ..saved.facts import DataFacts, Grouping, LabelColumn, RunFacts
 from ..saved.record import versions
 from ..training.calibration import Calibration
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['certify']
 
-# %% ../../nbs/4_library/fitting/certifying.ipynb #f1befdf7
+# %% ../../nbs/4_library/fitting/certifying.ipynb #63fda11f
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import warn
-from ..base.doubts import gathering_doubts, suspect
+from ..base.doubts import Assumption, gathering_doubts, suspect
 from ..base.runtime import own_settings, pick_device
 from ..bounds.inequalities import Inequality
 from ..bounds.statements import Label
@@ -49,7 +49,6 @@ from ..network.modules.net import ModuleNet
 from ..report.assumptions import about_the_split
 from ..runs.certified_model import CertifiedModel
 from ..runs.run import Run
-from ..saved.facts import Assumption
 from ..training.loss_module import unwrapped
 
 # %% ../../nbs/4_library/fitting/certifying.ipynb #66cdd47e

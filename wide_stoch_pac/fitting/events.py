@@ -5,9 +5,7 @@
 # %% auto #0
 __all__ = ['Event']
 
-# %% ../../nbs/4_library/fitting/events.ipynb #1f33ebed
-#| code-fold: true
-#| code-summary: "Imports"
+# %% ../../nbs/4_library/fitting/events.ipynb #3ddcaaef
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

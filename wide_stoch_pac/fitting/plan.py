@@ -126,12 +126,12 @@ def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None
         job["codes"] = bytes(digest_of(codes.values()).tolist()).hex()
     return Plan(data, candidates, job, ranks_on_sample(candidates))
 
-# %% ../../nbs/4_library/fitting/plan.ipynb #c481438e
+# %% ../../nbs/4_library/fitting/plan.ipynb #d2947faa
 @own_settings()
 @gathering_doubts()
 @scanning_once()
 def plan_fit(x: object, y: object, options: Mapping[str, Any], **origin: Any) -> Plan:
-    """The plan of `fit(x, y, **options)`. A caller that has read or transformed x passes `Data`'s last fields."""
+    """The plan of `fit(x, y, **options)`. `origin` holds the fields of `Data` that the caller already knows."""
     label = origin.setdefault("label", label_column(x, y))
     options, origin["task"] = with_task(options, label and label.name)
     method = METHODS[Settings.of(method=options.get("method", Settings.method)).method]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/posterior.ipynb #81f8dc0a
+# %% ../../nbs/4_library/fitting/posterior.ipynb #11252c71
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,10 +23,10 @@ from ..bounds.statements import Label
 from ..certification.one_network import prior_competes
 from ..certification.samplers import exact_kl
 from ..data.preprocessing import Preprocessor
-from .aims import aimed_objective
+from .aims import aimed_objective, training_weights
 from .checkpoints import RunTrainer
 from .models import ModelBuilder
-from .prior import BuiltPrior, weights_for
+from .prior import BuiltPrior
 from .settings import Settings
 from ..guarantees import MeanLoss
 from ..guarantees.request import as_guarantees
@@ -78,7 +78,7 @@ class Candidate:
             loss = gaussian_loss(self.net, self.x, self.labels, seed=self.settings.seed, class_weights=self.weights)
         return min(loss, 1.0)
 
-# %% ../../nbs/4_library/fitting/posterior.ipynb #d2c9d350
+# %% ../../nbs/4_library/fitting/posterior.ipynb #00e42120
 @dataclass(frozen=True, eq=False)
 class PosteriorTrainer:
     """Trains a copy of a prior. `rescales` says that a surrogate loss reads the scores in units of their noise."""
@@ -95,7 +95,7 @@ class PosteriorTrainer:
         if settings.predictor == "fixed" and prior_competes(prior.net) and settings.epochs != 0:
             follower().note("That gave one network. The epochs below train a second, and only the better is kept.")
         net = self.model.for_posterior(settings, prior.net, x)
-        weights = weights_for(settings, labels, prior.classes)
+        weights = training_weights(settings, labels, prior.classes)
         objective = scale_free(self.objective, net, x) if self.rescales else self.objective
         objective = prior.task.objective(aimed_objective(objective, settings, prior.classes, weights, labels))
         names = ("epochs", "lr", "batch_size", "delta", "prior_candidates", "seed")

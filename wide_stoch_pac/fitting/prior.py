@@ -40,7 +40,7 @@ from ..training.module_prior import Augmentation, ModulePriorTrainer
 from ..training.number_prior import NumberLaw, learn_numbers
 from ..training.table_prior import TableLaw, TablePrior
 
-# %% ../../nbs/4_library/fitting/prior.ipynb #8a64fe0f
+# %% ../../nbs/4_library/fitting/prior.ipynb #fb650080
 @dataclass(frozen=True, eq=False)
 class BuiltPrior:
     """A network at its prior, with the features x and the labels of the rows that the prior has not seen."""
@@ -55,11 +55,6 @@ class BuiltPrior:
     curves: tuple[Curve, ...] = ()
     width: int | None = None  # if it was chosen on the prior's rows
     task: Task = field(default_factory=Task)
-
-
-def weights_for(settings: Settings, labels: Tensor, classes: Sequence[Label]) -> Tensor | None:
-    """The weights of the classes in training, if there are any."""
-    return training_weights(settings, labels, classes) if classes else None
 
 # %% ../../nbs/4_library/fitting/prior.ipynb #46abf766
 _Law = TypeVar("_Law")
@@ -127,7 +122,7 @@ class SplitBuilder(PriorBuilder[LearntPrior]):
         learnt_too = learnt.calibration, learnt.curves, learnt.width
         return BuiltPrior(net, steps, x, labels, data.classes, own, *learnt_too, task)
 
-# %% ../../nbs/4_library/fitting/prior.ipynb #25e6f71b
+# %% ../../nbs/4_library/fitting/prior.ipynb #80200c34
 def _train(trainer: AnyTrainer, run_trainer: RunTrainer) -> tuple[Curve, ...]:
     """Run a prior's trainer, and return the curve of its loss."""
     run_trainer(trainer, "prior")
@@ -157,13 +152,13 @@ class DescentBuilder(SplitBuilder):
         learner = network_at(StochasticNet, settings, prior.start(), x, classes)
         copies = _with_copies(x, prior.augment, lambda: steps.distorted(canonical, stream, x.device))
         trainer = prior.trainer(learner, copies, own.labels.repeat(1 + prior.augment), settings.seed)
-        trainer.class_weights = weights_for(settings, own.labels, own.classes)
+        trainer.class_weights = training_weights(settings, own.labels, own.classes)
         curves = _train(trainer, run_trainer)
         net = network_at(StochasticNet, settings, prior.finish(learner), x, classes)
         record_seen_rows(net, canonical, x)
         return LearntNetwork(net, steps, curves=curves)
 
-# %% ../../nbs/4_library/fitting/prior.ipynb #15996ab5
+# %% ../../nbs/4_library/fitting/prior.ipynb #15ff1e5e
 class TableBuilder(SplitBuilder):
     """Learns a `TablePrior`."""
 
@@ -171,7 +166,7 @@ class TableBuilder(SplitBuilder):
         self, own: Data, x: Tensor, width: int | None, groups: Tensor | None
     ) -> tuple[TableLaw | NumberLaw, Calibration | None]:
         """The prior's law for the features x, and its calibration."""
-        weights, seed = weights_for(self.settings, own.labels, own.classes), self.settings.seed
+        weights, seed = training_weights(self.settings, own.labels, own.classes), self.settings.seed
         found = cast(TablePrior, self.law).learn(x, own.labels, own.outputs, weights, width, seed, groups)
         return found, Calibration.fit(found.scores, found.labels, weights)
 
@@ -193,7 +188,7 @@ class NumberBuilder(TableBuilder):
         prior, alpha = cast(TablePrior, self.law), cast(Regression, own.task).alpha
         return learn_numbers(prior, x, own.labels, alpha, width, self.settings.seed, groups), None
 
-# %% ../../nbs/4_library/fitting/prior.ipynb #88226d2a
+# %% ../../nbs/4_library/fitting/prior.ipynb #c4bf153f
 def _distorting(copies: int) -> Augmentation:
     """Distorts each picture with the chance that it would have among its copies."""
 
@@ -223,7 +218,7 @@ class ModuleBuilder(SplitBuilder):
     def learn(self, own: Data, run_trainer: RunTrainer) -> LearntNetwork:
         steps, x = own.kind.module_steps(own, self.features, self.device, self.settings.seed)
         start = module_at_start(self.settings, steps, x, own.outputs)
-        weights = weights_for(self.settings, own.labels, own.classes)
+        weights = training_weights(self.settings, own.labels, own.classes)
         net, curves = self.train(start, x, own.labels, weights, run_trainer)
         record_seen_rows(net, steps.conform(own.examples), x)
         return LearntNetwork(net, steps, curves=curves)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CertifiedModel']
 
-# %% ../../nbs/4_library/runs/certified_model.ipynb #98427506
+# %% ../../nbs/4_library/runs/certified_model.ipynb #4337bc18
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,24 +23,24 @@ from ..guarantees.base import Guarantee
 from ..guarantees.certificate import rule_of
 from ..guarantees.held_out import HeldOutCertificate
 from ..guarantees.planning import Shortfall, shortfalls
-from ..guarantees.request import Request, Subgroups, from_descriptions, in_full
+from ..guarantees.request import Request
 from ..guarantees.rules import Array, Rule, Scores
 from ..guarantees.score_rules import OwnAnswer, ScoreAbstention
 from ..guarantees.wording import statements_frame
 from ..report.page import render_report, write_report
 from ..report.summary import in_brief, summarise
 from ..saved.checksums import run_files, with_checksum
+from ..saved.contents import saved_guarantees
 from ..saved.facts import RunFacts
 from ..saved.held_out_record import HeldOutRecord, with_own_rules
-from ..saved.opening import RECORD_FILE, WEIGHTS_FILE, damage_errors, opened, read_json
-from ..saved.record import NEWEST_FORMAT
-from ..saved.storage import read_tensors
+from ..saved.opening import RECORD_FILE, WEIGHTS_FILE, damage_errors
+from ..saved.storage import read_stated, read_tensors
 
 if TYPE_CHECKING:  # which are slow to import
     import pandas as pd
     from matplotlib.figure import Figure
 
-# %% ../../nbs/4_library/runs/certified_model.ipynb #2e64b990
+# %% ../../nbs/4_library/runs/certified_model.ipynb #648c9db8
 @dataclass(frozen=True, eq=False, repr=False)
 class _Predictor:
     record: HeldOutRecord
@@ -94,11 +94,8 @@ class _Predictor:
     def _request(self, own: Sequence[Guarantee] = ()) -> Request:
         """What was asked of the certified rows, with zeros for their labels."""
         facts, rows = self.record.facts, self.codes["certified"]
-        asked = in_full(from_descriptions(facts.settings["guarantees"] or (), own), self.certificate.per_class)
-        names = facts.subgroups or {}
-        if names.keys() != {place for place, each in enumerate(asked) if each.by is not None}:
-            raise ValueError("the subgroups are not those of the guarantees")
-        parts = {place: Subgroups(names[place], self.codes[f"subgroups.{place}"][rows]) for place in names}
+        asked, subgroups = saved_guarantees(facts, self.certificate.per_class, self.codes, own)
+        parts = {place: each.take(rows) for place, each in subgroups.items()}
         request = Request(asked, self.classes, np.zeros(len(rows), np.int64), str(facts.data.exact_fingerprint), parts)
         return with_own_rules(request, self.record.source)
 
@@ -169,7 +166,7 @@ class CertifiedModel(_Predictor):
     def __repr__(self) -> str:
         return f"<CertifiedModel: {in_brief(self.record)}>"
 
-# %% ../../nbs/4_library/runs/certified_model.ipynb #e7e0090e
+# %% ../../nbs/4_library/runs/certified_model.ipynb #c05547b8
 def read_codes(facts: RunFacts, tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     """Each row's group and subgroups, as any kind of run saves them."""
     counts = {f"subgroups.{place}": len(names) for place, names in (facts.subgroups or {}).items()}
@@ -185,11 +182,7 @@ def read_codes(facts: RunFacts, tensors: Mapping[str, torch.Tensor]) -> dict[str
 
 def read_held_out(path: str | os.PathLike[str], model: Any = None) -> tuple[CertifiedModel, Mapping[str, Any]]:
     """A saved result, and what its record states. Nothing is checked but the files' form, and the model's type."""
-    with opened(path, RECORD_FILE) as file:
-        stated = read_json(file)
-        newer = stated["format_version"] > NEWEST_FORMAT
-    if newer:
-        raise ValueError(f"{path} has a format that is newer than this release reads; upgrade wide_stoch_pac")
+    stated = read_stated(path)
     with damage_errors(path, RECORD_FILE):
         record = HeldOutRecord.from_json(stated)
     tensors, made_with = read_tensors(path), record.source.model

@@ -57,7 +57,7 @@ def _check_tuning(run: Run, canonical: Examples, identity: RowHashes) -> Iterato
         if table and k < TUNED_ON_TABLES:
             yield Check("tuning", None, f"{short} the library's prior for tables on {table}")
 
-# %% ../../nbs/4_library/runs/data_checks.ipynb #cf9ad55e
+# %% ../../nbs/4_library/runs/data_checks.ipynb #6465aff5
 @dataclass(frozen=True, eq=False)
 class GivenData:
     """The examples and the labels that the verifier was given. Each is read once, when it is first needed."""
@@ -92,9 +92,7 @@ def check_data(given: GivenData) -> Iterator[Check | Doubt]:
         yield Check("data", False, f"this is other data: {error}")
         return
     grouping = run.facts.grouping
-    if (doubt := doubt_of_duplicates(found, grouping)) and not run.facts.settings.get(
-        "natural_duplicates"
-    ):
+    if (doubt := doubt_of_duplicates(found, grouping)) and not run.facts.settings.get("natural_duplicates"):
         yield doubt
     groups = (run.codes or {}).get("groups")
     columns, theirs = among_groups(columns_of(canonical, run.preprocessor.schema), labels, groups)

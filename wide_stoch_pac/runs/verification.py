@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Verification', 'verify']
 
-# %% ../../nbs/4_library/runs/verification.ipynb #d391122a
+# %% ../../nbs/4_library/runs/verification.ipynb #72d3b145
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ import torch
 from ..base.doubts import Doubt, with_new_topics
 from ..base.mapped import FileChecksum
 from ..base.runtime import own_settings, pick_device
+from ..base.text import printable
 from ..bounds.charges import spell_count
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
@@ -28,7 +29,7 @@ from ..guarantees.base import Guarantee
 from ..guarantees.held_out import HeldOutCertificate
 from ..guarantees.request import as_guarantees
 from ..report.assumptions import doubts_of, unchecked_assumptions
-from ..report.summary import printable, reasons
+from ..report.summary import reasons
 from .certified_model import read_held_out
 from .data_checks import GivenData, check_codes, check_data, measure_again
 from .file_checks import check_files

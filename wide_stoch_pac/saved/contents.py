@@ -137,10 +137,21 @@ class RunContents:
         if "details" in state and provenance.recipe.fraction and self.facts.data.repetition:
             self.net.provenance = replace(provenance, seen=replace(provenance.seen, repeats=FORGOTTEN))
 
-# %% ../../nbs/4_library/saved/contents.ipynb #bc366a8a
+# %% ../../nbs/4_library/saved/contents.ipynb #6a4f001a
 def as_rule(calibration: Calibration) -> Probabilities:
     """A calibration, as the rule that gives the probabilities."""
     return Probabilities(threshold=calibration.slope, offsets=calibration.offsets)
+
+
+def saved_guarantees(
+    facts: RunFacts, per_class: bool, codes: Mapping[str, NDArray[np.int64]], own: Sequence[Guarantee]
+) -> tuple[tuple[Guarantee, ...], dict[int, Subgroups]]:
+    """The guarantees that the settings describe, with any of the user's `own`, and the subgroups of all the rows."""
+    asked = in_full(from_descriptions(facts.settings.get("guarantees") or (), own), per_class)
+    names = facts.subgroups or {}
+    if names.keys() != {place for place, each in enumerate(asked) if each.by is not None}:
+        raise ValueError("the subgroups are not those of the guarantees")
+    return asked, {place: Subgroups(names[place], codes[f"subgroups.{place}"]) for place in names}
 
 
 def _request(run: RunContents, own: Sequence[Guarantee]) -> Request | None:
@@ -148,11 +159,8 @@ def _request(run: RunContents, own: Sequence[Guarantee]) -> Request | None:
     facts, found = run.facts, run.certificate
     if not isinstance(found, WithGuarantees):
         return None
-    asked = in_full(from_descriptions(facts.settings.get("guarantees") or (), own), found.per_class)
-    codes = {place: (run.codes or {})[f"subgroups.{place}"][run.certified_rows] for place in facts.subgroups or ()}
-    subgroups = {place: Subgroups(names, codes[place]) for place, names in (facts.subgroups or {}).items()}
-    if subgroups.keys() != {place for place, each in enumerate(asked) if each.by is not None}:
-        raise ValueError("the subgroups are not those of the guarantees")
+    asked, subgroups = saved_guarantees(facts, found.per_class, run.codes or {}, own)
+    subgroups = {place: each.take(run.certified_rows) for place, each in subgroups.items()}
     given: list[Rule] = [rule.at(1) for rule in found.rules if isinstance(rule, Intervals)]
     if facts.calibration is not None and any(curve.unit == "step" for curve in facts.journal.prior):
         given.append(as_rule(facts.calibration))  # only the prior for tables is calibrated on its own rows

@@ -70,9 +70,9 @@ def save(run: RunContents, path: str | os.PathLike[str], *, overwrite: bool = Fa
         raise ValueError("the network has changed since it was certified; certify it again before saving")
     write_folder(path, run_files(run.record.to_json(), tensors_of(run)), overwrite)
 
-# %% ../../nbs/4_library/saved/storage.ipynb #0740ff49
-def read_record(path: str | os.PathLike[str]) -> tuple[Record, Mapping[str, Any]]:
-    """A saved run's record, whose certificate computes its own bound, and what the file states."""
+# %% ../../nbs/4_library/saved/storage.ipynb #cf71b678
+def read_stated(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What certificate.json states, if it is in a format that this release reads."""
     with opened(path, RECORD_FILE) as file:
         saved = read_json(file)
         version = saved["format_version"]
@@ -80,6 +80,12 @@ def read_record(path: str | os.PathLike[str]) -> tuple[Record, Mapping[str, Any]
             raise ValueError(f"format_version is {version!r}")
     if version > NEWEST_FORMAT:
         raise ValueError(f"{path} has format version {version}, newer than this release reads; upgrade wide_stoch_pac")
+    return saved
+
+# %% ../../nbs/4_library/saved/storage.ipynb #3c74e836
+def read_record(path: str | os.PathLike[str]) -> tuple[Record, Mapping[str, Any]]:
+    """A saved run's record, whose certificate computes its own bound, and what the file states."""
+    saved = read_stated(path)
     with damage_errors(path, RECORD_FILE):
         decode(saved["bound"], float, "bound")
         return Record.from_json(saved), saved
