@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/any_model.ipynb #541b4891
+# %% ../../nbs/4_library/fitting/any_model.ipynb #c2c664b8
 import math
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -26,7 +27,7 @@ from ..data.dependence import among_groups, column_names, columns_of, doubts_abo
 from ..data.hashing import RowHashes
 from ..data.inputs import as_examples, is_frame
 from ..data.labels import as_labels, check_classes
-from ..data.row_codes import group_codes, subgroup_codes
+from ..data.row_codes import group_codes
 from wide_stoch_pac.fitting.any_source import (
     Matched,
     distinct,
@@ -37,7 +38,7 @@ from wide_stoch_pac.fitting.any_source import (
     source_of_model,
     with_others,
 )
-from .asking import check_request
+from .asking import check_request, subgroups_of
 from .input_kinds import label_column
 from .regression import with_task
 from .settings import Settings
@@ -46,7 +47,6 @@ from ..guarantees.kinds import Precision, Recall
 from ..guarantees.mean_loss import MeanLoss
 from wide_stoch_pac.guarantees.request import (
     Request,
-    Subgroups,
     as_guarantees,
     in_full,
     in_run_terms,
@@ -233,13 +233,10 @@ def _assumptions(request: Request, source: OutputSource, alone: bool) -> list[As
         found.append(Assumption("scores", "New scores come from the same model, and are rounded as these were."))
     return found
 
-# %% ../../nbs/4_library/fitting/any_model.ipynb #ee798c82
+# %% ../../nbs/4_library/fitting/any_model.ipynb #20bce7c6
 def _request(x: Any, labels: Array, classes: tuple[Any, ...], settings: Settings, data_hash: str) -> Request:
-    asked, subgroups = in_full(as_guarantees(settings.guarantees), settings.per_class), {}
-    for place, each in enumerate(asked):
-        if each.by is not None:
-            name = each.by if isinstance(each.by, str) else str(getattr(each.by, "name", None) or "subgroup")
-            subgroups[place] = Subgroups(*subgroup_codes(column_or_values(x, each.by, "by"), len(labels), name))
+    asked = in_full(as_guarantees(settings.guarantees), settings.per_class)
+    subgroups = subgroups_of(asked, len(labels), partial(column_or_values, x))
     return Request(asked, classes, labels, data_hash, subgroups)
 
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/asking.ipynb #9fa39965
+# %% ../../nbs/4_library/fitting/asking.ipynb #1d060c17
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ def check_aligned(x: object, y: object, options: Mapping[str, Any]) -> None:
                 ".loc[x.index], or pass .to_numpy() if its values are already in the order of the rows"
             )
 
-# %% ../../nbs/4_library/fitting/asking.ipynb #4905e5c1
+# %% ../../nbs/4_library/fitting/asking.ipynb #f8986675
 def _values(data: Data, given: Any, name: str) -> Any:
     if not isinstance(given, str):
         return given
@@ -124,17 +125,23 @@ def _with_groups(data: Data, given: Any) -> Data:
     return replace(data, groups=codes, group_column=name)
 
 
+def subgroups_of(asked: Sequence[Guarantee], rows: int, values: Callable[[Any, str], Any]) -> dict[int, Subgroups]:
+    """The subgroups of each guarantee that has a `by`, under its place. `values(given, "by")` looks a column up."""
+    subgroups = {}
+    for place, each in enumerate(asked):
+        if each.by is not None:
+            name = each.by if isinstance(each.by, str) else str(getattr(each.by, "name", None) or "subgroup")
+            subgroups[place] = Subgroups(*subgroup_codes(values(each.by, "by"), rows, name))
+    return subgroups
+
+
 def with_questions(options: Mapping[str, Any], data: Data) -> tuple[dict[str, Any], Data]:
     """The options with their guarantees in one spelling, and the data with its groups and subgroups."""
     label = None if data.label is None else data.label.name
     asked, per_class = without_spellings(as_guarantees(options.get("guarantees")), label)
     asked = tuple(in_run_terms(each, data.classes) for each in asked)
     options = {**options, "guarantees": asked or None, "per_class": bool(per_class or options.get("per_class"))}
-    subgroups = {}
-    for place, each in enumerate(in_full(asked, options["per_class"])):
-        if each.by is not None:
-            name = each.by if isinstance(each.by, str) else str(getattr(each.by, "name", None) or "subgroup")
-            subgroups[place] = Subgroups(*subgroup_codes(_values(data, each.by, "by"), len(data.labels), name))
+    subgroups = subgroups_of(in_full(asked, options["per_class"]), len(data.labels), partial(_values, data))
     return options, replace(_with_groups(data, options.get("groups")), subgroups=subgroups)
 
 # %% ../../nbs/4_library/fitting/asking.ipynb #10ee2674

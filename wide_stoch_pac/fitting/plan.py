@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/plan.ipynb #b2064a1c
+# %% ../../nbs/4_library/fitting/plan.ipynb #0ea933fc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +28,7 @@ from .tuned_backbones import check_backbone_is_new
 from .tuning import about_duplicates, charge_for_tuning, identify_data
 from .unused_options import warn_of_unused
 from ..network.provenance import Provenance
+from ..runs.tasks import Task
 from ..saved.facts import Grouping
 from ..saved.states import digest_of
 from ..training.calibration import class_weights
@@ -126,16 +127,22 @@ def make_plan(options: Mapping[str, Any], data: Data, trained: Provenance | None
         job["codes"] = bytes(digest_of(codes.values()).tolist()).hex()
     return Plan(data, candidates, job, ranks_on_sample(candidates))
 
-# %% ../../nbs/4_library/fitting/plan.ipynb #d2947faa
+# %% ../../nbs/4_library/fitting/plan.ipynb #05616684
+def accepted_options(options: Mapping[str, Any], label: str | None = None) -> tuple[dict[str, Any], Task]:
+    """The options with what their task and their method imply, and the task. It needs no data to refuse them."""
+    options, task = with_task(options, label)
+    method = METHODS[Settings.of(method=options.get("method", Settings.method)).method]
+    return method.accept(options), task
+
+
 @own_settings()
 @gathering_doubts()
 @scanning_once()
 def plan_fit(x: object, y: object, options: Mapping[str, Any], **origin: Any) -> Plan:
     """The plan of `fit(x, y, **options)`. `origin` holds the fields of `Data` that the caller already knows."""
     label = origin.setdefault("label", label_column(x, y))
-    options, origin["task"] = with_task(options, label and label.name)
-    method = METHODS[Settings.of(method=options.get("method", Settings.method)).method]
-    asked = Settings.of(**(options := method.accept(options)))
+    options, origin["task"] = accepted_options(options, label and label.name)
+    asked = Settings.of(**options)
     pick_device(asked.device)  # refuses a device that is not there
     check_aligned(x, y, options)
     kind, examples, y = read_examples(x, y, asked)
