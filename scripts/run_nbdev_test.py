@@ -4,6 +4,7 @@ import gc
 import importlib
 
 from IPython.core import pylabtools
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from nbdev.test import nbdev_test
 from shared_data import shared
 
@@ -14,8 +15,7 @@ SLOW_TO_IMPORT = (
 
 
 def draw_unseen(figure, *_, **__) -> None:
-    """Draw each part of a figure once. Nobody sees it, so it is neither laid out, cropped nor made into a picture."""
-    figure.set_layout_engine("none")
+    """Draw each part of a figure once. Nobody sees it, so it is neither cropped nor made into a picture."""
     figure.draw_without_rendering()
 
 
@@ -30,6 +30,7 @@ def prepare() -> None:
     datasets._packaged_mnist = shared(datasets._packaged_mnist)
     datasets._packaged_mnist()
     pylabtools.print_figure = draw_unseen
+    ConstrainedLayoutEngine.execute = lambda *_: None  # nor is any figure laid out
     keep_freed_memory()
     gc.freeze()
 

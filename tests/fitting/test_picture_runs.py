@@ -188,6 +188,7 @@ def test_an_edited_framing_is_refused(run, tmp_path, edit):
         load(tmp_path)
 
 
+@pytest.mark.usefixtures("mnist_read_once")
 def test_mnist_in_a_folder_pays_for_our_tuning_at_any_size(timm, tmp_path):
     mnist = load_dataset("mnist")
     write(tmp_path, (255 * mnist.x[:80]).round().astype(np.uint8), mnist.y[:80])
