@@ -20,12 +20,13 @@ from wide_stoch_pac.bounds.pac_bayes import complexity
 from wide_stoch_pac.network.model import Model
 from wide_stoch_pac.training.objectives import OBJECTIVES, Objective
 
-# %% ../../nbs/4_library/training/loss_module.ipynb #315113d9
+# %% ../../nbs/4_library/training/loss_module.ipynb #e8465225
 def _joint_mean(losses: Tensor, group: "distributed.ProcessGroup") -> Tensor:
     own = losses.sum(dtype=torch.float64)
     totals = torch.stack([own.detach(), own.new_tensor(len(losses))])
     distributed.all_reduce(totals, group=group)
-    return ((totals[0] + distributed.get_world_size(group) * (own - own.detach())) / totals[1]).to(losses.dtype)
+    processes: int = distributed.get_world_size(group)
+    return ((totals[0] + processes * (own - own.detach())) / totals[1]).to(losses.dtype)
 
 # %% ../../nbs/4_library/training/loss_module.ipynb #6a6faa11
 def _pool_seen_rows(net: Model, group: "distributed.ProcessGroup") -> None:
