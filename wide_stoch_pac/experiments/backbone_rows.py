@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/experiments/backbone_rows.ipynb #07754206
+# %% ../../nbs/4_library/experiments/backbone_rows.ipynb #e88422a3
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..base.files import cache_folder
 from ..data.array_files import Data
-from ..data.datasets import cache_folder
 from .rows import Row, classes_of, context_of
 from ..fitting.pipeline import fit
 from ..training.trainer import Epoch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RESNET_SIDE', 'RESNET_BLOCKS', 'ResNetBlocks', 'resnet_embeddings']
 
-# %% ../../nbs/4_library/experiments/pretrained.ipynb #29d792e0
+# %% ../../nbs/4_library/experiments/pretrained.ipynb #bccaf629
 import copy
 import hashlib
 import io
@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from ..base.files import write_file
-from ..data.datasets import cache_folder
+from ..base.files import cache_folder, write_file
 from ..features.maps import apply_features, standardise
 
 # %% ../../nbs/4_library/experiments/pretrained.ipynb #3eea4bfd

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/features/model_folders.ipynb #1f96db4d
+# %% ../../nbs/4_library/features/model_folders.ipynb #dbef91e0
 import hashlib
 import os
 import re
@@ -19,7 +19,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..base.checks import first_line
-from ..base.files import write_file
+from ..base.files import cache_folder, write_file
 from ..base.stages import QUIET_SECONDS
 
 # %% ../../nbs/4_library/features/model_folders.ipynb #9e628968
@@ -95,14 +95,14 @@ def _snapshot(name: str, revision: str | None, offline: bool = False) -> Path:
 def needs_transformers(name: str) -> OSError:
     return OSError(f"the backbone {name!r} needs transformers; in a clone, pip install '.[transformers]'")
 
-# %% ../../nbs/4_library/features/model_folders.ipynb #2c55af34
+# %% ../../nbs/4_library/features/model_folders.ipynb #48bef596
 _PLACES = "WIDE_STOCH_PAC_BACKBONES"
 _OPENED: dict[str, list[Path]] = {}  # by digest, in case the note cannot be written
 _GIVEN: ContextVar[Path | None] = ContextVar("backbone", default=None)
 
 
 def _note(digest: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "wide_stoch_pac", "backbones", digest)
+    return cache_folder() / "backbones" / digest
 
 
 def _noted(digest: str) -> list[Path]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MARK', 'render_report', 'report_destination', 'write_report']
 
-# %% ../../nbs/4_library/report/page.ipynb #2534ad14
+# %% ../../nbs/4_library/report/page.ipynb #c9e915a0
 import os
 import re
 import shlex
@@ -20,7 +20,7 @@ from markupsafe import Markup, escape
 
 from ..base.files import check_writable, write_file
 from ..base.text import printable
-from ..bounds.statements import Statement, printed_bound, round_up
+from ..bounds.statements import Statement, percent, printed_bound, round_up
 from ..guarantees import wording
 from . import classes
 from .advice import advice, findings, more_rows_may_help
@@ -72,7 +72,7 @@ def _template() -> jinja2.Template:
     page, style = (files("wide_stoch_pac.report").joinpath(name).read_text("utf-8") for name in _FILES)
     return environment.from_string(page, {"mark": MARK, "style": style})
 
-# %% ../../nbs/4_library/report/page.ipynb #5bd38e99
+# %% ../../nbs/4_library/report/page.ipynb #6e1795b3
 _FEW_CLASSES = 12
 
 
@@ -89,8 +89,8 @@ def _promise_values(record: Described) -> dict[str, object]:
         else [],
         "overall": wording.promise_of(claim.overall, rules),
         "missed": missed_targets(record),
-        "confidence": wording.percent(claim.confidence),
-        "risk": wording.percent(str(1 - Decimal(str(claim.confidence)))).removesuffix("%"),
+        "confidence": percent(claim.confidence),
+        "risk": percent(str(1 - Decimal(str(claim.confidence)))).removesuffix("%"),
     }
 
 # %% ../../nbs/4_library/report/page.ipynb #1242ebca
