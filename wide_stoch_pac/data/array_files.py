@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CIFAR_CLASSES', 'Data', 'read_idx', 'idx_folder', 'read_idx_folder', 'read_npz', 'holds_cifar_batches']
 
-# %% ../../nbs/4_library/data/array_files.ipynb #96aa30b4
+# %% ../../nbs/4_library/data/array_files.ipynb #e1eacaa1
 import contextlib
 import hashlib
 import io
@@ -27,8 +27,6 @@ from ..base.checks import warn
 from ..base.mapped import goes_to_file, new_array, release, row_slices
 from ..base.memory import check_memory
 from ..base.unpacking import parsing, unpack
-from .texts import TEXT_SUFFIXES
-from ..pictures.decoding import SUFFIXES
 from ..tables.messages import errors_from_file
 
 # %% ../../nbs/4_library/data/array_files.ipynb #e704c604
@@ -160,7 +158,7 @@ def _as_flat_labels(y: NDArray[Any]) -> NDArray[Any]:
     flat = y[:, 0] if y.shape[1:] == (1,) else y
     return np.char.decode(flat, "utf-8", "backslashreplace") if flat.dtype.kind == "S" else flat
 
-# %% ../../nbs/4_library/data/array_files.ipynb #15625171
+# %% ../../nbs/4_library/data/array_files.ipynb #634bb3c8
 _NPZ = "an .npz archive", "it is truncated or damaged, so save or copy it again"
 
 
@@ -215,6 +213,9 @@ def holds_arrays(name: str | os.PathLike[str]) -> bool:
     stored = _stored_names(list(_npy_files(path)))
     if not (stored["x"] or stored["x_test"]) or idx_folder(path) or holds_cifar_batches(path):
         return False
+    from wide_stoch_pac.data.texts import TEXT_SUFFIXES  # both need torch, which the readers of arrays do not
+    from wide_stoch_pac.pictures.decoding import SUFFIXES
+
     classes = (file.parent for file in path.glob("*/**/*") if file.suffix.lower() in {*SUFFIXES, *TEXT_SUFFIXES})
     first = next(classes, None)
     return all(other == first for other in classes)
