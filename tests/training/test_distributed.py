@@ -49,8 +49,8 @@ def test_two_processes_train_as_one_would(tmp_path):
     assert certify(net, X, Y, draws=2000).certificate.bound == pytest.approx(bound, abs=0.002)
     assert bound == other_bound < 0.4
 
-    for theirs, unseen in (each["refusals"] for each in found):  # of a prior that each process knew only in part
-        assert "the prior has seen" in theirs and unseen is None
+    for each in found:  # of a prior whose rows each process knew only in part
+        assert each["doubts"] == [["processes"], []] and "the prior has seen" in each["refusal"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What each of two processes does for test_distributed.py. It writes what it found beside the rendezvous file."""
 
-import copy
 import multiprocessing
 import sys
 from datetime import timedelta
@@ -89,11 +88,12 @@ def work(rank, folder):
         optimiser.step()
     found["trained"] = net.state_dict(), certify(model, X, Y, draws=2000).certificate.bound
 
-    learnt = copy.deepcopy(networks()["module"])
-    freeze_prior(learnt, x)
-    PacBayesLoss(learnt, M - 80, group=world)
+    learnt, found["doubts"] = networks()["module"], []
+    for group in (None, world):
+        freeze_prior(learnt, x, group=group)
+        found["doubts"].append([doubt.topic for doubt in certify(learnt, X[80:], Y[80:], draws=100).doubts])
     theirs = slice(30, None) if rank == 0 else slice(0, 30)
-    found["refusals"] = refusal(learnt, X[theirs], Y[theirs]), refusal(learnt, X[80:], Y[80:])
+    found["refusal"] = refusal(learnt, X[theirs], Y[theirs])
     torch.save(found, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 

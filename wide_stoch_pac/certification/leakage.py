@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['freeze_prior', 'prior_network', 'check_unseen', 'plain_copy', 'predicts_alike']
 
-# %% ../../nbs/4_library/certification/leakage.ipynb #5e8f0a2b
+# %% ../../nbs/4_library/certification/leakage.ipynb #8a653357
 import copy
 import hashlib
 import math
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from ..base.doubts import Doubt, suspect
 from ..base.precision import full_precision
@@ -30,7 +30,7 @@ from ..data.tokens import TokenReader
 from ..network.model import Model
 from ..network.modules.memory import remember
 from ..network.modules.net import ModuleNet
-from ..network.provenance import FORGOTTEN
+from ..network.provenance import FORGOTTEN, Provenance
 from ..network.restoring import prior_agrees, restore, restore_module
 from ..network.stochastic import StochasticNet
 from ..network.weights import GaussianWeights
@@ -46,7 +46,25 @@ def record_seen_rows(net: Model, *forms: Examples) -> None:
         seen = seen.adding(np.concatenate(hash_variants(x)), math.prod(x.shape[1:]))
     net.provenance = replace(net.provenance, seen=seen)
 
-# %% ../../nbs/4_library/certification/leakage.ipynb #548194b8
+# %% ../../nbs/4_library/certification/leakage.ipynb #48b5adad
+_UNPOOLED = Doubt(
+    "processes",
+    "several processes were running, and the prior recorded the rows of only one",
+    "If they learnt it together, call freeze_prior in each of them, with group=torch.distributed.group.WORLD.",
+)
+
+
+def _across_processes(provenance: Provenance, group: "distributed.ProcessGroup | None") -> Provenance:
+    doubts, seen = tuple(each for each in provenance.doubts if each.topic != _UNPOOLED.topic), provenance.seen
+    if group is None:
+        several = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+        return replace(provenance, doubts=(*doubts, suspect(_UNPOOLED))) if several else provenance
+    distributed.all_gather_object(records := [seen] * distributed.get_world_size(group), seen, group=group)
+    for record in records:
+        seen = seen.adding(record.hashes, *record.widths)
+    return replace(provenance, seen=seen, doubts=doubts)
+
+# %% ../../nbs/4_library/certification/leakage.ipynb #986fbe27
 def _without_one_column(rows: Examples) -> Iterator[Examples]:
     columns = np.arange(rows.shape[1])
     for extra in columns if len(columns) <= 64 else columns[[0, -1]]:
@@ -55,8 +73,11 @@ def _without_one_column(rows: Examples) -> Iterator[Examples]:
 
 
 @torch.no_grad()
-def freeze_prior(net: StochasticNet | ModuleNet, seen: Any) -> None:
-    """Make the network's present weights its prior. `seen` holds the rows it learnt from, which `certify` refuses."""
+def freeze_prior(net: StochasticNet | ModuleNet, seen: Any, *, group: "distributed.ProcessGroup | None" = None) -> None:
+    """Make the network's present weights its prior. `seen` holds the rows it learnt from, which `certify` refuses.
+
+    If the processes of a `group` learnt it together, each of them calls this, with its own rows.
+    """
     tokens = net.plan.wiring.tokens if isinstance(net, ModuleNet) else None
     rows: Any = as_examples(seen, exact=True)[0] if tokens is None else TokenReader(tokens.format).read(seen)[0]
     check_prior_unchanged(net, activation=False)
@@ -70,7 +91,7 @@ def freeze_prior(net: StochasticNet | ModuleNet, seen: Any) -> None:
         raise ValueError("a shaped posterior cannot become a prior, whose weights are independent")
     for part in parts:
         part.prior_mean, part.prior_std = part.mean.detach().clone(), part.std.detach().abs()
-    net.seal(replace(net.provenance, recipe=net.provenance.recipe.learnt(), seen=memory))
+    net.seal(_across_processes(replace(net.provenance, recipe=net.provenance.recipe.learnt(), seen=memory), group))
 
 
 _Net = TypeVar("_Net", bound=Model)

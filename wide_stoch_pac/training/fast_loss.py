@@ -5,9 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #ff49238f
-#| code-fold: true
-#| code-summary: "Imports"
+# %% ../../nbs/4_library/training/fast_loss.ipynb #0b2e91ba
 import math
 from functools import cache
 from typing import Any, cast

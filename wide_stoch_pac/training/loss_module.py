@@ -5,13 +5,9 @@
 # %% auto #0
 __all__ = ['PacBayesLoss']
 
-# %% ../../nbs/4_library/training/loss_module.ipynb #e51074f4
-#| code-fold: true
-#| code-summary: "Imports"
-from dataclasses import replace
+# %% ../../nbs/4_library/training/loss_module.ipynb #fcf54ef5
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
@@ -28,21 +24,12 @@ def _joint_mean(losses: Tensor, group: "distributed.ProcessGroup") -> Tensor:
     processes: int = distributed.get_world_size(group)
     return ((totals[0] + processes * (own - own.detach())) / totals[1]).to(losses.dtype)
 
-# %% ../../nbs/4_library/training/loss_module.ipynb #6a6faa11
-def _pool_seen_rows(net: Model, group: "distributed.ProcessGroup") -> None:
-    seen, gathered = net.provenance.seen, [net.provenance.seen] * distributed.get_world_size(group)
-    distributed.all_gather_object(gathered, seen, group=group)
-    for other in gathered:
-        if not np.isin(other.hashes, seen.hashes).all():
-            seen = seen.adding(other.hashes, *other.widths)
-    net.provenance = replace(net.provenance, seen=seen)
-
-# %% ../../nbs/4_library/training/loss_module.ipynb #263e9b9e
+# %% ../../nbs/4_library/training/loss_module.ipynb #7579d0ce
 class PacBayesLoss(nn.Module):
     """The objective that `fit` minimises, for a network that will be certified on `m` rows. It is no certificate.
 
     Under DistributedDataParallel, give the process `group`, such as `torch.distributed.group.WORLD`. All its
-    processes then build and call the module together, and `m` counts the rows of them all.
+    processes then call the module together, and `m` counts the rows of them all.
     """
 
     def __init__(
@@ -61,8 +48,6 @@ class PacBayesLoss(nn.Module):
         check_count("m", m)
         self.net, self.m, self.objective, self.group = net, m, OBJECTIVES[objective], group
         self.complexity = complexity(m, delta, prior_candidates)
-        if group is not None:
-            _pool_seen_rows(net, group)
 
     def forward(self, x: Any, labels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """The bound at this batch's loss. `labels` are indices of the outputs."""
