@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_labels']
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #91405849
+# %% ../../nbs/4_library/tables/csv_files.ipynb #fba0f261
 import codecs
 import csv
 import json
@@ -22,7 +22,7 @@ from charset_normalizer import from_bytes
 from wide_stoch_pac.base.stages import tracked
 from wide_stoch_pac.tables.cells import trim
 from wide_stoch_pac.tables.messages import option
-from wide_stoch_pac.tables.records import END, JOIN, Bytes, Lines, Places, Records, is_blank
+from wide_stoch_pac.tables.records import END, JOIN, Bytes, Lines, Places, Records, by_block, is_blank
 from wide_stoch_pac.tables.value_formats import is_number
 
 # %% ../../nbs/4_library/tables/csv_files.ipynb #48e92742
@@ -46,10 +46,14 @@ def to_text(data: bytes, encoding: str | None, usual: str | None) -> tuple[str, 
         advice = f"if this is a CSV file, pass its {option('encoding')}"
         raise ValueError(f"line {line} is not {encoding} text; {advice}") from None
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #11e6ee26
+# %% ../../nbs/4_library/tables/csv_files.ipynb #753d0b36
 _NOT_TEXT = (b"\x93NUMPY", b"%PDF-", b"\x89PNG", b"\x89HDF", b"\xff\xd8\xff", b"SQLite format", b"PK\x03\x04")
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_OTHER_BYTES = bytes(code for code in range(256) if not CONTROL.match(chr(code)))
+
+
+def _has_control(codes: Bytes) -> bool:
+    """Would `CONTROL` match one of these bytes? This is much faster than a search."""
+    return bool(((codes <= 0x08) | ((codes >= 0x0E) & (codes <= 0x1F))).any())
 
 
 def normalise_text(text: str) -> str:
@@ -62,7 +66,7 @@ def read_lines(data: bytes, encoding: str | None, notes: list[str], usual: str |
     """The lines of a file, whatever their endings. `usual` is the encoding of a file that is not in Unicode."""
     if data.startswith(_NOT_TEXT):
         raise ValueError("this is a binary file, and no table of a known kind; save the table as CSV")
-    clean = not data.translate(None, _OTHER_BYTES)  # much faster than a search
+    clean = not any(by_block(_has_control, np.frombuffer(data, np.uint8)))
     if clean and encoding is None and data.isascii() and b"\r" not in data:  # nothing below would change a byte
         return Lines.of(data)
     text, chosen = to_text(data, encoding, usual)
@@ -135,7 +139,7 @@ def swallowed_rows(rows: Iterable[tuple[int, str]], sep: str) -> Iterator[str]:
                     "quotation marks. If they are separate rows, remove the first mark or save the file with quoting."
                 )
 
-# %% ../../nbs/4_library/tables/csv_files.ipynb #1967172e
+# %% ../../nbs/4_library/tables/csv_files.ipynb #eb7eeb16
 def _plain_records(text: bytes, sep: str) -> Bytes | None:
     """The records of these whole lines, or None if they need a parser."""
     if sep == " " or not sep.isascii():
@@ -152,7 +156,7 @@ def _plain_records(text: bytes, sep: str) -> Bytes | None:
         if not (edges[marks[::2] - 1].all() and edges[marks[1::2] + 1].all()):
             return None
     changed: Bytes = codes ^ cuts.view(np.uint8) * np.uint8(ord(sep) ^ ord(JOIN))
-    changed[breaks] = ord(END)
+    changed ^= breaks.view(np.uint8) * np.uint8(ord("\n") ^ ord(END))
     return changed if kept is None else changed[kept]
 
 # %% ../../nbs/4_library/tables/csv_files.ipynb #3c5a6b6d

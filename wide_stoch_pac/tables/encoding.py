@@ -118,13 +118,14 @@ class CategoricalRule(PickledByFields):
 Rule = NumericRule | CategoricalRule
 _Numeric, _Categorical = NumericRule, CategoricalRule  # their names in pickles of version 0.1
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #6b52b225
+# %% ../../nbs/4_library/tables/encoding.ipynb #f3dae3ce
 _MOST_CATEGORIES = 64
 
 
 def _fit_numbers(numbers: NDArray[np.float64], bins: int, remember: bool) -> NumericRule:
     gaps = np.isnan(numbers)
-    median = float(np.quantile(numbers[~gaps], 0.5, method="lower")) + 0.0
+    middle = (np.count_nonzero(~gaps) - 1) // 2  # the lower of two
+    median = float(np.partition(numbers[~gaps], middle)[middle]) + 0.0
     filled = np.where(gaps, median, numbers)[:, None]
     scaler = replace(Scaler.fit(filled, per_column=True), ramps=fit_ramps(filled, bins))
     span = float(filled.min()) + 0.0, float(filled.max()) + 0.0

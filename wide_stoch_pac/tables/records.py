@@ -15,25 +15,26 @@ from numpy.typing import NDArray
 
 from wide_stoch_pac.tables.threads import in_threads
 
-# %% ../../nbs/4_library/tables/records.ipynb #514f4052
+# %% ../../nbs/4_library/tables/records.ipynb #2184c36e
 Bytes = NDArray[np.uint8]
 Places = NDArray[np.intp]
 _BLOCK_BYTES = 2**20  # which stay in the cache
 
 
-def _by_block(function: Callable[[Bytes], Any], codes: Bytes) -> list[Any]:
+def by_block(function: Callable[[Bytes], Any], codes: Bytes) -> list[Any]:
+    """The function of each block of the bytes."""
     blocks = [codes[top : top + _BLOCK_BYTES] for top in range(0, max(1, len(codes)), _BLOCK_BYTES)]
     return in_threads(function, blocks, rows=len(codes) // 256)  # of a usual length
 
 
 def count_byte(data: bytes, byte: str) -> int:
     """`data.count` of an ASCII character, several times faster."""
-    return int(sum(_by_block(lambda block: np.count_nonzero(block == ord(byte)), np.frombuffer(data, np.uint8))))
+    return int(sum(by_block(lambda block: np.count_nonzero(block == ord(byte)), np.frombuffer(data, np.uint8))))
 
 
 def find_byte(codes: Bytes, byte: str) -> Places:
     """Every place at which this ASCII character occurs."""
-    found = _by_block(lambda block: np.flatnonzero(block == ord(byte)), codes)
+    found = by_block(lambda block: np.flatnonzero(block == ord(byte)), codes)
     return np.concatenate([places + number * _BLOCK_BYTES for number, places in enumerate(found)])
 
 # %% ../../nbs/4_library/tables/records.ipynb #f3a0109e
@@ -107,7 +108,7 @@ def _cell_bytes(records: "Records", place: int) -> bytes:
     cells[stops - 1] = ord(END)
     return cells.tobytes()
 
-# %% ../../nbs/4_library/tables/records.ipynb #7da1195f
+# %% ../../nbs/4_library/tables/records.ipynb #e5972bd8
 @dataclass(frozen=True, eq=False)
 class Records(_Strings):
     """Rows of cells, with the number of cells in each."""
@@ -128,9 +129,9 @@ class Records(_Strings):
         records = cls(codes, np.append(0, ends + 1)[:-1], ends, np.empty_like(ends))
 
         def count_cells(rows: slice) -> None:
-            first, last = records.starts[rows.start], ends[rows.stop - 1]
-            before = np.flatnonzero(codes[first:last] == ord(JOIN)).searchsorted(ends[rows] - first)
-            records.widths[rows] = np.diff(before, prepend=0) + 1
+            starts = records.starts[rows]
+            joins = (codes[starts[0] : ends[rows.stop - 1] + 1] == ord(JOIN)).view(np.uint8)
+            records.widths[rows] = np.add.reduceat(joins, starts - starts[0], dtype=np.uint32) + 1
 
         in_threads(count_cells, records.blocks(), len(records))
         return records

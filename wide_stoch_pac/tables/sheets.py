@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Dialect']
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #9cc60478
+# %% ../../nbs/4_library/tables/sheets.ipynb #9038d655
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class Dialect:
     sheet: str | None = None
     skip: tuple[int, ...] = ()  # the lines to pass over, from 1
 
-# %% ../../nbs/4_library/tables/sheets.ipynb #6fac535c
+# %% ../../nbs/4_library/tables/sheets.ipynb #95e87c0e
 @dataclass
 class Sheet:
     """A file's rows, with the line on which each starts, how they were read, and a sentence for each decision."""
@@ -60,8 +61,7 @@ class Sheet:
     def column(self, place: int) -> list[str]:
         """The cells of one column, as text."""
         cells = Records.of(self.records).column(place)
-        trimmed = {cell: trim(cell) for cell in set(cells)}
-        return list(map(trimmed.__getitem__, cells))  # equal cells become one string, whose hash is known
+        return list(map(cache(trim), cells))  # equal cells become one string, whose hash is known
 
     def values(self, places: Collection[int], texts: Collection[int], decimal: str) -> dict[int, Series]:
         """The columns at `places`: as numbers if they are plainly so and are not among `texts`, and else as text."""
