@@ -68,11 +68,12 @@ def work(rank, folder):
     distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=patience)
     world, x, y, found = distributed.group.WORLD, X[SHARES[rank]], Y[SHARES[rank]], {}
     for name, net in networks().items():
-        bound = DistributedDataParallel(PacBayesLoss(net, M, group=world))(x, y, seeded())
-        bound.backward()
+        model = DistributedDataParallel(PacBayesLoss(net, M, group=world))
+        (bound := model(x, y, seeded())).backward()
         found[name] = bound.item(), gradients(net)
     for name, net in networks().items():
-        with_kl_outside(DistributedDataParallel(net), net, x, y).backward()
+        model = DistributedDataParallel(net)
+        with_kl_outside(model, net, x, y).backward()
         found[f"{name}, plain"] = gradients(net)
 
     torch.manual_seed(rank)
