@@ -6792,6 +6792,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                      'wide_stoch_pac.tables.value_formats.read_amount': ( '4_library/tables/value_formats.html#read_amount',
                                                                                                           'wide_stoch_pac/tables/value_formats.py'),
                                                      'wide_stoch_pac.tables.value_formats.read_dates': ( '4_library/tables/value_formats.html#read_dates',
+                                                                                                         'wide_stoch_pac/tables/value_formats.py'),
+                                                     'wide_stoch_pac.tables.value_formats.usual_mark': ( '4_library/tables/value_formats.html#usual_mark',
                                                                                                          'wide_stoch_pac/tables/value_formats.py')},
             'wide_stoch_pac.tables.workbooks': { 'wide_stoch_pac.tables.workbooks._FilledCells': ( '4_library/tables/workbooks.html#_filledcells',
                                                                                                    'wide_stoch_pac/tables/workbooks.py'),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/cli/table_summary.ipynb #bd50f051
+# %% ../../nbs/4_library/cli/table_summary.ipynb #e8574dd2
 from collections import Counter
 from collections.abc import Iterator
 
@@ -14,8 +14,9 @@ import pandas as pd
 
 from wide_stoch_pac.base.text import printable
 from wide_stoch_pac.data.row_codes import group_codes
+from wide_stoch_pac.tables.identifiers import IDENTIFIERS, LEFT_OUT
 from wide_stoch_pac.tables.messages import listed
-from wide_stoch_pac.tables.schema import LEFT_OUT, Column
+from wide_stoch_pac.tables.schema import Column
 from wide_stoch_pac.tables.table_files import TrainingTable
 from wide_stoch_pac.tables.value_formats import possible_marks
 
@@ -84,7 +85,7 @@ def _label_copies(read: pd.DataFrame, table: TrainingTable, classes: int) -> Ite
         if np.array_equal(pd.factorize(column)[0], labels) if few else np.array_equal(column, table.y):
             yield f"column {name!r} is the label over again; unless new rows will have it, pass --drop {name!r}"
 
-# %% ../../nbs/4_library/cli/table_summary.ipynb #f5293dbf
+# %% ../../nbs/4_library/cli/table_summary.ipynb #3faf772d
 def _why_the_label(table: TrainingTable) -> str:
     """Why a column was taken for the label, and how to take the likeliest other."""
     columns, label = [name for name in table.layout.columns if name != table.groups], table.layout.label
@@ -122,7 +123,7 @@ def describe_table(table: TrainingTable, label_was_named: bool) -> Iterator[str]
         groups.setdefault(heading, []).append(entry)
     for heading, entries in groups.items():
         yield f"  {heading + ':':<15} {_some(entries, 20 if heading == 'left out' else 8)}"
-    if any(column.kind in ("row number", "identifier") for column in table.schema.columns):
+    if any(column.kind in IDENTIFIERS for column in table.schema.columns):
         yield "Row numbers and identifiers are not features; --keep retains such a column, and --drop removes any."
     if any(column.kind == "text" for column in table.schema.columns):
         yield "The words of free text are read; --text-columns names all such columns, and --text-columns= none."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/data/dependence.ipynb #51a3a179
+# %% ../../nbs/4_library/data/dependence.ipynb #503efb2c
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -30,7 +30,15 @@ from .groups import Pairs, effective_rows, feature_agreement, label_agreement, s
 from .hashing import row_hashes
 from .inputs import Examples, is_frame
 from .tokens import Tokens
-from ..tables.identifiers import Labels, Numbers, count_groups, may_leak, may_name_groups
+from wide_stoch_pac.tables.identifiers import (
+    IDENTIFIERS,
+    LEFT_OUT,
+    Labels,
+    Numbers,
+    count_groups,
+    may_leak,
+    may_name_groups,
+)
 from ..text.free_text import FreeText
 
 if TYPE_CHECKING:  # only tables need pandas
@@ -87,7 +95,7 @@ def _array_columns(x: Tensor) -> list[Column]:
         release(values)
     return [Column(place, column, kind=kinds[place]) for place, column in zip(kinds, values, strict=True)]
 
-# %% ../../nbs/4_library/data/dependence.ipynb #5ce40525
+# %% ../../nbs/4_library/data/dependence.ipynb #fc36751b
 def columns_of(x: Examples, schema: "Schema | None" = None, given: object = None) -> list[Column]:
     """The columns of x and, if it is what a schema read from a `given` table, those that were left out."""
     if isinstance(x, Tokens):
@@ -97,13 +105,9 @@ def columns_of(x: Examples, schema: "Schema | None" = None, given: object = None
     found = {str(name): _read_column(name, column) for name, column in x.items()}
     kinds = {} if schema is None else {column.name: column.kind for column in schema.columns}
     for name, column in given.items() if is_frame(given) else ():
-        if kinds.get(str(name)) in _LEFT_OUT:
+        if kinds.get(str(name)) in LEFT_OUT:
             found[str(name)] = _read_column(name, column)
     return [replace(column, kind=kinds.get(name, "plain")) for name, column in found.items()]
-
-
-_IDENTIFIERS = ("row number", "identifier")
-_LEFT_OUT = (*_IDENTIFIERS, "dropped")
 
 
 def _in_turn(columns: Iterable[Column]) -> Iterator[Column]:
@@ -147,12 +151,12 @@ def row_numbers(used: list[Column], labels: Labels, ordinary: Collection[str] = 
             runs = "runs like a row number, a batch or a time of entry, and the labels are sorted along it"
             yield Doubt("row number", f"column {each.name!r} {runs}", ABOUT_ROW_NUMBERS)
 
-# %% ../../nbs/4_library/data/dependence.ipynb #2d01d1ca
+# %% ../../nbs/4_library/data/dependence.ipynb #1a338c74
 _LEAST_GROUPS = 8
 
 
 def _is_named(column: Column) -> bool:
-    return column.kind in _IDENTIFIERS or (isinstance(column.name, str) and may_name_groups(column.name))
+    return column.kind in IDENTIFIERS or (isinstance(column.name, str) and may_name_groups(column.name))
 
 
 def _agreement(column: Column, used: list[Column], labels: Labels, rows: Labels) -> float:
@@ -176,7 +180,7 @@ def _agreement(column: Column, used: list[Column], labels: Labels, rows: Labels)
         return agreement * (beyond_next >= 0.25 or features >= 0.4)
     return agreement * (beyond_next >= 0.8 or agreement * features >= 0.5)
 
-# %% ../../nbs/4_library/data/dependence.ipynb #eba4bb78
+# %% ../../nbs/4_library/data/dependence.ipynb #719da25f
 ABOUT_GROUPS = (
     "If the column names groups, such as patients or animals, the rows are not independent, and deleting it would "
     f"only hide that: {_BY_GROUPS} {_IF_ORDINARY}"
@@ -198,7 +202,7 @@ def _groups(columns: list[Column], used: list[Column], labels: Labels, ordinary:
                 f"column {column.name!r} has only {count}, and the labels agree so well within them that the rows may "
                 f"be worth only about {worth:,} independent ones"
             )
-        elif _is_named(column) and count_groups(filled, column.kind in _IDENTIFIERS):
+        elif _is_named(column) and count_groups(filled, column.kind in IDENTIFIERS):
             because = f"column {column.name!r} looks like an identifier, but has only {count}"
         else:
             continue
@@ -270,7 +274,7 @@ def _edited_texts(used: list[Column], labels: Labels, ordinary: Collection[str])
                 yield Doubt("near copies", f"{found} with the same label", f"{_ABOUT_COPIES} {chance}")
                 break
 
-# %% ../../nbs/4_library/data/dependence.ipynb #2d7a375e
+# %% ../../nbs/4_library/data/dependence.ipynb #b2b1559f
 def among_groups(columns: list[Column], labels: Tensor, groups: Labels | None) -> tuple[list[Column], Tensor]:
     """The columns and the labels of one row of each group. The rows within a group may be as alike as they please."""
     if groups is None:
@@ -282,7 +286,7 @@ def among_groups(columns: list[Column], labels: Tensor, groups: Labels | None) -
 
 def doubts_about(columns: list[Column], labels: Tensor, ordinary: Collection[str] = ()) -> list[Doubt]:
     """The doubts that these columns raise, exact duplicates apart."""
-    indices, used = labels.cpu().numpy(), [column for column in columns if column.kind not in _LEFT_OUT]
+    indices, used = labels.cpu().numpy(), [column for column in columns if column.kind not in LEFT_OUT]
     if not columns:
         return []
     groups = _groups(columns, used, indices, ordinary)

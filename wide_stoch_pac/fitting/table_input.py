@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/table_input.ipynb #e34518da
+# %% ../../nbs/4_library/fitting/table_input.ipynb #6d69bc03
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
@@ -22,6 +22,7 @@ from ..data.known_sets import recognise_table
 from ..data.preprocessing import Preprocessor
 from .input_kinds import Data, Features, InputKind
 from .settings import Settings
+from ..tables.identifiers import IDENTIFIERS
 from ..tables.messages import listed, option
 
 if TYPE_CHECKING:  # only tables need pandas
@@ -60,7 +61,7 @@ class ArrayInput(InputKind):
 
 ARRAYS = ArrayInput()
 
-# %% ../../nbs/4_library/fitting/table_input.ipynb #a675feea
+# %% ../../nbs/4_library/fitting/table_input.ipynb #f7569ab3
 _INFERRED_TYPES = Assumption(
     "columns",
     "The columns' types, which were judged from the whole table, would be the same in any other sample.",
@@ -82,7 +83,7 @@ def _infer_schema(frame: "DataFrame", settings: Settings) -> "Schema":
         warn(f"Read as free text: {listed(texts)}. text_columns= names the columns of text, and text_columns=[] none.")
     for note in found.notes:
         warn(note)
-    if names := [column.name for column in found.schema.columns if column.kind in ("row number", "identifier")]:
+    if names := [column.name for column in found.schema.columns if column.kind in IDENTIFIERS]:
         warn(
             f"Left out as row numbers or identifiers: {listed(names)}. keep= retains a column; drop= omits it silently."
         )

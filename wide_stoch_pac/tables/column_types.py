@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InferredSchema', 'infer_column_types']
 
-# %% ../../nbs/4_library/tables/column_types.ipynb #eaacfa50
+# %% ../../nbs/4_library/tables/column_types.ipynb #44eaca79
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -29,9 +29,9 @@ from wide_stoch_pac.tables.cells import (
     spelling_key,
     trim,
 )
-from wide_stoch_pac.tables.identifiers import identifier_kind, is_named_as_identifier
+from wide_stoch_pac.tables.identifiers import LEFT_OUT, identifier_kind, is_named_as_identifier
 from wide_stoch_pac.tables.messages import listed, option
-from wide_stoch_pac.tables.schema import LEFT_OUT, Column, Kind, Layout, Schema, as_typed
+from wide_stoch_pac.tables.schema import Column, Kind, Layout, Schema, as_typed
 from wide_stoch_pac.tables.value_formats import (
     ISO,
     MISSING,
@@ -42,6 +42,7 @@ from wide_stoch_pac.tables.value_formats import (
     date_patterns,
     read_amount,
     read_dates,
+    usual_mark,
 )
 from wide_stoch_pac.text.free_text import are_sentences
 
@@ -91,7 +92,7 @@ def _text_column(name: str, counts: Counter[str], decimal: str, notes: list[str]
         return Column(name, _code_kind(texts))
     return Column(name)
 
-# %% ../../nbs/4_library/tables/column_types.ipynb #27ef931b
+# %% ../../nbs/4_library/tables/column_types.ipynb #9b2121c6
 def _infer_column(name: str, cells: Series, layout: Layout | None, notes: list[str]) -> Column:
     if cells.dtype.kind in "biufc":
         return Column(name)
@@ -113,7 +114,7 @@ def _infer_column(name: str, cells: Series, layout: Layout | None, notes: list[s
     if others and all(isinstance(value, time | timedelta) for value in others):
         return Column(name, "time")
     counts.update(format_number(float(each)) for each in others if isinstance(each, int | float) and abs(each) < 2**53)
-    decimal = "." if layout is None else layout.decimal or ("," if layout.sep == ";" else ".")
+    decimal = "." if layout is None else layout.decimal or usual_mark(layout.sep)
     return _text_column(name, counts, decimal, notes)
 
 # %% ../../nbs/4_library/tables/column_types.ipynb #50ff8d13

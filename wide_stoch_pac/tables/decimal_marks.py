@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/tables/decimal_marks.ipynb #1af966c5
+# %% ../../nbs/4_library/tables/decimal_marks.ipynb #242c5d5e
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -15,7 +15,7 @@ from wide_stoch_pac.tables.messages import option
 from wide_stoch_pac.tables.records import JOIN
 from wide_stoch_pac.tables.schema import Layout, Schema
 from wide_stoch_pac.tables.sheets import Sheet
-from wide_stoch_pac.tables.value_formats import NUMBER, possible_marks
+from wide_stoch_pac.tables.value_formats import NUMBER, possible_marks, usual_mark
 
 # %% ../../nbs/4_library/tables/decimal_marks.ipynb #d41ffff9
 AmbiguousCells = dict[tuple[str, str], tuple[int, str]]  # for a mark and a column, the first such row and cell
@@ -54,11 +54,11 @@ def has_other_format(sheet: Sheet, layout: Layout) -> bool:
         return layout.sep is not None or layout.decimal == ","
     return sheet.width > 1 and sheet.dialect.sep != layout.sep
 
-# %% ../../nbs/4_library/tables/decimal_marks.ipynb #deee5a1f
+# %% ../../nbs/4_library/tables/decimal_marks.ipynb #928fdaa9
 def find_decimal_mark(sheet: Sheet, places: Mapping[str, int], layout: Layout | None) -> str | None:
     """The file's decimal mark, or None if no number has a mark."""
     sep = sheet.dialect.sep
-    usual = "," if sep == ";" else "."
+    usual = usual_mark(sep)
     votes, ambiguous = _count_marks(sheet, places, usual)
     if not votes and not ambiguous:
         return None
@@ -92,7 +92,7 @@ def check_ambiguous_cells(sheet: Sheet, name: str, place: int, decimal: str, mar
             if len(found) == 2 and any(mark in cell for mark in marks):
                 raise sheet.cell_error(cells.index(cell), name, _ambiguous(cell))
 
-# %% ../../nbs/4_library/tables/decimal_marks.ipynb #971e7433
+# %% ../../nbs/4_library/tables/decimal_marks.ipynb #20b48d07
 def check_marks(
     sheet: Sheet,
     places: Mapping[str, int],
@@ -102,7 +102,7 @@ def check_marks(
     grouped: Collection[str],
 ) -> None:
     """Refuse marks that may have changed their meaning. `decimal`, `numeric` and `grouped` describe the new file."""
-    layout, usual = schema.layout, "," if sheet.dialect.sep == ";" else "."
+    layout, usual = schema.layout, usual_mark(sheet.dialect.sep)
     for column in schema.used:
         name, mark, suspect = column.name, ".", ""
         if column.kind == "amount" and name not in numeric:

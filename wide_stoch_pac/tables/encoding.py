@@ -72,7 +72,7 @@ class NumericRule:
         remembered = {"span": self.span and list(self.span), "gap_share": self.gap_share}
         return saved | {key: value for key, value in remembered.items() if value is not None}
 
-# %% ../../nbs/4_library/tables/encoding.ipynb #7e512e7d
+# %% ../../nbs/4_library/tables/encoding.ipynb #97bcce64
 @dataclass(frozen=True)
 class CategoricalRule(PickledByFields):
     """A column with one feature for each of its categories, among which None stands for a gap."""
@@ -116,7 +116,6 @@ class CategoricalRule(PickledByFields):
 
 
 Rule = NumericRule | CategoricalRule
-_Numeric, _Categorical = NumericRule, CategoricalRule  # their names in pickles of version 0.1
 
 # %% ../../nbs/4_library/tables/encoding.ipynb #f3dae3ce
 _MOST_CATEGORIES = 64

@@ -62,9 +62,13 @@ _PERHAPS_ID = re.compile(
 def is_named_as_identifier(name: str) -> bool:
     return bool(_NAMELESS.fullmatch(name) or _INDEX.fullmatch(name) or _ID.fullmatch(name))
 
-# %% ../../nbs/4_library/tables/identifiers.ipynb #db4c37c1
+# %% ../../nbs/4_library/tables/identifiers.ipynb #1bd024ef
+IDENTIFIERS = ("row number", "identifier")
+LEFT_OUT = (*IDENTIFIERS, "dropped")  # the kinds of column that a schema does not read
+
+
 def identifier_kind(name: str, values: NDArray[Any], first: bool) -> str | None:
-    """ "row number", "identifier" or None, for a column's filled cells: numbers as floats, and text as whole codes."""
+    """One of `IDENTIFIERS` or None, for a column's filled cells: numbers as floats, and text as whole codes."""
     numeric, nameless = values.dtype.kind == "f", bool(_NAMELESS.fullmatch(name))
     if not len(values) or (numeric and not are_whole(values) and not (nameless and first)):
         return None

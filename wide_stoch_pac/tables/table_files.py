@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainingTable', 'read_for_training', 'LaterTable', 'read_by_schema']
 
-# %% ../../nbs/4_library/tables/table_files.ipynb #eebb95ae
+# %% ../../nbs/4_library/tables/table_files.ipynb #1f59514e
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -24,8 +24,9 @@ from wide_stoch_pac.tables.column_names import column_positions, find_column, ha
 from wide_stoch_pac.tables.column_types import infer_column_types
 from wide_stoch_pac.tables.decimal_marks import check_ambiguous_cells, check_marks
 from wide_stoch_pac.tables.encoding import CategoricalRule, NumericRule, TableEncoder
+from wide_stoch_pac.tables.identifiers import IDENTIFIERS, LEFT_OUT
 from wide_stoch_pac.tables.messages import errors_from_file, listed, option, quoted
-from wide_stoch_pac.tables.schema import LEFT_OUT, Column, Layout, Schema
+from wide_stoch_pac.tables.schema import Column, Layout, Schema
 from wide_stoch_pac.tables.sheet_values import read_labels, read_values
 from wide_stoch_pac.tables.sheets import Dialect, Sheet, read_sheet
 from wide_stoch_pac.tables.value_formats import MISSING, MISSING_NUMBER, amount_format, is_number, possible_marks
@@ -306,7 +307,7 @@ class LaterTable:
     beside: dict[str, list[str]]
     notes: tuple[str, ...]
 
-# %% ../../nbs/4_library/tables/table_files.ipynb #0900d2f3
+# %% ../../nbs/4_library/tables/table_files.ipynb #37359d63
 def read_by_schema(
     path: str | Path,
     schema: Schema,
@@ -342,7 +343,7 @@ def read_by_schema(
             name = find_column(usual if label is None else label, places, option("label"))
             y, target = (None, name) if numbers else (read_labels(sheet, name, places[name], merge=True), None)
             extra = [each for each in extra if each != name]
-        identifiers = [c.name for c in schema.columns if c.kind in ("row number", "identifier") and c.name in places]
+        identifiers = [c.name for c in schema.columns if c.kind in IDENTIFIERS and c.name in places]
         if "" in beside and not identifiers:
             raise ValueError(f"no column is one that training took for an identifier; name one with {option('beside')}")
         asked = [[find_column(name, places, option("beside"))] if name else identifiers for name in beside]

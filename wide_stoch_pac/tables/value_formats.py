@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-# %% ../../nbs/4_library/tables/value_formats.ipynb #d9e0ca82
+# %% ../../nbs/4_library/tables/value_formats.ipynb #f3ccad00
 def _number_pattern(point: str, group: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}([{group} '’\xa0\u202f\u2009])\d{{3}}(?:\1\d{{3}})*"
     return re.compile(rf"[+\-−]?(?:(?:\d+|{grouped})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][+-]?\d+)?", re.ASCII)
@@ -25,6 +25,11 @@ NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?"})
 MISSING_NUMBER = MISSING | {"na", "n.a.", "NAN", "Null", "None", "none", "missing", ".", "-", "--", "–", "—"}
 SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"})
+
+
+def usual_mark(sep: str | None) -> str:
+    """The decimal mark that goes with this separator."""
+    return "," if sep == ";" else "."
 
 
 def is_number(cell: str) -> bool:

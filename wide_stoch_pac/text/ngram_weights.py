@@ -87,19 +87,19 @@ def _solve(x: Any, targets: NDArray[Any], outputs: int) -> tuple[NDArray[np.floa
     weights[:, present], bias[present] = signs * machine.coef_.T, signs * machine.intercept_
     return weights, bias
 
-# %% ../../nbs/4_library/text/ngram_weights.ipynb #87420dea
+# %% ../../nbs/4_library/text/ngram_weights.ipynb #96fc86d7
 _FOLDS = 5
 
 
-def _folds(targets: NDArray[Any], groups: NDArray[Any] | None, seed: int) -> NDArray[np.int64]:
-    chance = frozen_stream("n-gram folds", seed).permutation(len(targets))
+def _folds(targets: NDArray[Any], groups: NDArray[Any] | None) -> NDArray[np.int64]:
+    chance = frozen_stream("n-gram folds", 0).permutation(len(targets))
     if groups is None or len(codes := np.unique(groups)) == 1:
         return np.lexsort((chance, targets)).argsort() % _FOLDS
     return np.asarray(chance[chance < len(codes)][codes.searchsorted(groups)] % _FOLDS)
 
 
 def fit_weights(
-    bags: Sequence[Bag], targets: NDArray[Any], groups: NDArray[Any] | None = None, seed: int = 0
+    bags: Sequence[Bag], targets: NDArray[Any], groups: NDArray[Any] | None = None
 ) -> tuple[NgramWeights, NDArray[np.float64]]:
     """The model and each row's out-of-fold scores: one for each class if the targets are integers, or else one."""
     if targets.dtype.kind == "f":
@@ -108,7 +108,7 @@ def fit_weights(
         classes, targets = np.unique(targets, return_inverse=True)
         outputs = max(2, len(classes))
     keys, idf = _vocabulary(bags, outputs)
-    x, fold, scores = _matrix(bags, keys, idf), _folds(targets, groups, seed), np.empty((len(bags), outputs))
+    x, fold, scores = _matrix(bags, keys, idf), _folds(targets, groups), np.empty((len(bags), outputs))
     for left_out in tracked([*np.unique(fold), -1], "fitting the n-grams"):  # the last model leaves out nothing
         weights, bias = _solve(x[fold != left_out], targets[fold != left_out], outputs)
         scores[fold == left_out] = x[fold == left_out] @ weights + bias

@@ -69,7 +69,7 @@ def _restored(tensors: Mapping[str, Tensor], width: int, digest: str) -> NgramWe
             return model
     raise ValueError("the n-grams' weights are not those that were certified")
 
-# %% ../../nbs/4_library/text/ngrams.ipynb #b183c07b
+# %% ../../nbs/4_library/text/ngrams.ipynb #dccc278f
 @dataclass(frozen=True)
 class Ngrams:
     """Maps texts to `width` features each. Hashed n-grams have no `digest` and no `model`."""
@@ -85,7 +85,7 @@ class Ngrams:
 
     @classmethod
     def learn(
-        cls, texts: Sequence[str], targets: NDArray[Any], *, groups: NDArray[Any] | None = None, seed: int = 0
+        cls, texts: Sequence[str], targets: NDArray[Any], *, groups: NDArray[Any] | None = None
     ) -> tuple["Ngrams", NDArray[np.float32]]:
         """Features fitted on the prior's rows, and those rows' out-of-fold features, on which the prior should train.
 
@@ -94,7 +94,7 @@ class Ngrams:
         if len(texts) < 2:
             raise ValueError(f"fitting n-grams needs at least 2 texts, and the prior has {len(texts)}")
         bags = [count_ngrams(text) for text in tracked(texts, "counting n-grams")]
-        model, scores = fit_weights(bags, np.asarray(targets), groups, seed)
+        model, scores = fit_weights(bags, np.asarray(targets), groups)
         return cls(_width(model), _digest(model), model), np.array([*map(_features, scores)], np.float32)
 
     def __call__(self, texts: Sequence[str]) -> NDArray[np.float32]:
