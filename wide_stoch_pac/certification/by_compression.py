@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/certification/by_compression.ipynb #7708461e
+# %% ../../nbs/4_library/certification/by_compression.ipynb #8247d40c
 import copy
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -18,7 +18,6 @@ from torch.nn.functional import one_hot
 
 from ..base.precision import full_precision
 from ..base.stages import tracked
-from ..bounds.charges import spell_count
 from ..bounds.statements import Label, round_up
 from .counting import evaluate_network
 from wide_stoch_pac.certification.measurement import (
@@ -28,6 +27,7 @@ from wide_stoch_pac.certification.measurement import (
     Measurement,
     MeasurementOptions,
     Wording,
+    counted_charges,
 )
 from ..compression.certificate import CompressionCertificate
 from ..compression.network import KernelNetwork, PickedRows
@@ -77,13 +77,13 @@ def measure_compression(
     certificate = CompressionCertificate(picked=net.sizes[1], m=len(x), classes=tuple(classes), **charges)
     return Measurement(certificate, None, network=net.assemble({}))
 
-# %% ../../nbs/4_library/certification/by_compression.ipynb #c0d3cf30
+# %% ../../nbs/4_library/certification/by_compression.ipynb #10c5df05
 def compression_wording(found: CompressionCertificate, prior: str = "") -> Wording:
     """What is said of the certificate."""
-    charges = f"δ = {found.delta + found.delta_prime:g}, K = {spell_count(found.prior_candidates)}"
+    how = f"{counted_charges(found)}; by compression" + f", {prior}" * bool(prior)
     return Wording(
         figures=(
-            ("certificate", round_up(found.bound), f"{charges}; by compression" + f", {prior}" * bool(prior)),
+            ("certificate", round_up(found.bound), how),
             ("rows picked", f"{found.picked:,}", f"of m = {found.m:,}, a share of {found.picked / found.m:.4f}"),
         ),
         headline="by compression",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Confusion', 'HeldOut', 'Measurement', 'cells']
 
-# %% ../../nbs/4_library/certification/measurement.ipynb #470f21d9
+# %% ../../nbs/4_library/certification/measurement.ipynb #60a4641c
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..bounds.charges import spell_count
 from ..bounds.inequalities import Inequality
 from ..bounds.statements import BaseCertificate, Tally
 from ..data.inputs import Examples
@@ -97,7 +98,7 @@ class Check:
     passed: bool | None
     detail: str
 
-# %% ../../nbs/4_library/certification/measurement.ipynb #e7ebcd21
+# %% ../../nbs/4_library/certification/measurement.ipynb #bad52065
 @dataclass(frozen=True, kw_only=True)
 class Wording:
     """What is said of one certificate."""
@@ -116,3 +117,8 @@ class Wording:
     recheck_name: str  # the check that needs the data
     recheck_source: str  # what the verifier's own certificate comes from
     draws_on_trust: str
+
+
+def counted_charges(found: BaseCertificate) -> str:
+    """The δ and K of a certificate that samples nothing, and so gives δ′ to its bound too."""
+    return f"δ = {found.delta + found.delta_prime:g}, K = {spell_count(found.prior_candidates)}"

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/certification/one_network.ipynb #c8623c66
+# %% ../../nbs/4_library/certification/one_network.ipynb #d8ffa035
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
 
-from ..bounds.charges import spell_count
 from ..bounds.fixed_certificate import FixedCertificate
 from ..bounds.statements import Label, round_up
 from .counting import evaluate_network, tally_agrees
@@ -24,6 +23,7 @@ from wide_stoch_pac.certification.measurement import (
     MeasurementOptions,
     Wording,
     cells,
+    counted_charges,
 )
 from .single_draw import NETWORKS, certify_best_draw, draw_faults
 from ..network.model import Model
@@ -61,10 +61,9 @@ def measure_one_network(
     )
     return Measurement(best.certificate, best.certificate.tally, None, best.network, cells(best.confusion))
 
-# %% ../../nbs/4_library/certification/one_network.ipynb #ab3ab141
+# %% ../../nbs/4_library/certification/one_network.ipynb #2ca4be43
 def _figures(found: FixedCertificate, prior: str) -> Iterator[tuple[str, str, str]]:
-    risk = found.delta + found.delta_prime
-    yield "certificate", round_up(found.bound), f"δ = {risk:g}, K = {spell_count(found.prior_candidates)}; {prior}"
+    yield "certificate", round_up(found.bound), f"{counted_charges(found)}; {prior}"
     yield "mistakes", f"{found.errors:,}", f"on m = {found.m:,} examples, a rate of {found.errors / found.m:.4f}"
     drawn = f"the best of {found.networks} draws from the posterior"
     if found.argument == "prior":

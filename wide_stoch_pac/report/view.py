@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/report/view.ipynb #4c3f1085
+# %% ../../nbs/4_library/report/view.ipynb #407baf9d
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 
 from ..bounds.binomial import binomial_limit
-from ..bounds.charges import spell_count
 from ..bounds.gap import GapPart
 from ..bounds.statements import BaseCertificate, round_up
 from ..certification.arguments import argument_of
-from ..certification.measurement import Wording
+from ..certification.measurement import Wording, counted_charges
 from ..compression.certificate import TooManyRowsError
 from wide_stoch_pac.guarantees.certificate import (
     WithGuarantees,
@@ -58,13 +57,12 @@ def guessing_error(record: Described) -> float:
         return record.facts.data.majority_error
     return 1 - max(tally.predictions) / sum(tally.predictions)
 
-# %% ../../nbs/4_library/report/view.ipynb #2fad8365
+# %% ../../nbs/4_library/report/view.ipynb #f66209fb
 def _test_set_wording(record: HeldOutRecord) -> Wording:
     found = record.certificate
-    charges = f"δ = {found.delta + found.delta_prime:g}, K = {spell_count(found.prior_candidates)}"
     return Wording(
         figures=(
-            ("certificate", round_up(found.bound), f"{charges}; an exact binomial bound"),
+            ("certificate", round_up(found.bound), f"{counted_charges(found)}; an exact binomial bound"),
             ("mistakes", f"{found.errors:,}", f"on m = {found.m:,} examples, a rate of {found.errors / found.m:.4f}"),
         ),
         headline="on a test set",
