@@ -1,5 +1,7 @@
 """`sweep` in one process: its table, its folder, and what a pick owes."""
 
+import copy
+import functools
 import json
 import math
 import shutil
@@ -7,6 +9,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -27,6 +30,10 @@ from wide_stoch_pac.guarantees import Error, Recall
 X, Y = toy_clusters(200)
 SMALL = {"epochs": 2, "draws": 1000}
 FIXED = {"predictor": "fixed", "prior": "normal", "width": 8, "epochs": 2, "networks": 2}
+
+
+def said(pick):
+    return " ".join(repr(pick).split())
 
 
 class Started(list):
@@ -94,7 +101,8 @@ def test_a_folder_is_never_reused_for_other_data_or_options(tmp_path):
     first = run(confidence=0.9)
     with pytest.warns(match="1 more from earlier"):
         second = run(epochs=3)
-    assert second.run[0] != first.run[0] and (second.best().runs, second.best().confidence) == (2, 0.9)
+    assert second.run[0] != first.run[0] and (second.best().runs, second.best().confidence) == (2, 0.9325)
+    assert "mean over the 2 runs" in repr(second.best()) and second.best(runs=5).confidence == 0.913
     for x, y in ((X + 1e-6, Y), (X, Y[::-1])):
         with pytest.raises(FileExistsError, match="other data"):
             run(x, y)
@@ -167,7 +175,10 @@ def test_every_kind_of_certificate_pays_as_a_smaller_delta_would():
         )
     ]
     table = sweep(X, Y, grid=grid)
-    picks = [table[place : place + 1].best() for place in range(4)]
+    picks = [table.pick(place) for place in range(4)]
+    assert ["taken on trust" in said(pick) for pick in picks] == [False, False, False, True]
+    with pytest.warns(match="differ in their guarantees"):
+        table.best()
     for pick in picks[:3]:
         divided = replace(pick.own, delta=0.025 / 4, delta_prime=0.01 / 4).statements
         assert pick.guarantees.bound.tolist() == pytest.approx([each.bound for each in divided])
@@ -202,6 +213,7 @@ def test_tables_with_groups_text_numbers_and_modules(plants, tmp_path):
             table = sweep(x, y, grid={"seed": [1]}, out=tmp_path / str(place), **options)
         assert table.failure.tolist() == [None] and table[column].notna().all()
         assert table.best().statements == table.best().own.statements
+        assert ("a random row of a new group" in said(table.best())) == ("groups" in options)
 
 
 def test_doubts_reach_the_table_and_warn_once_and_threads_are_put_back():
@@ -231,3 +243,58 @@ def test_keys_tell_apart_what_a_saved_run_calls_custom(tmp_path):
         (tmp_path / "picture.png").write_bytes(content)
         digests |= {content_digest(tmp_path), key(backbone=str(tmp_path))}
     assert len(digests) == 4
+
+
+def test_objects_on_one_grid_never_merge():
+    frozen = copy.deepcopy(model := nn.Linear(3, 2)).requires_grad_(False)
+    for pretrained in (False, True):
+        one, other = (grid_points({"model": [each]}, {"pretrained": pretrained})[0] for each in (model, frozen))
+        assert one.key != other.key
+    points = grid_points([{"model": [model, copy.deepcopy(model)]}, {"model": [model], "seed": [0]}], {})
+    assert len({point.key for point in points}) == len(points) == 2
+
+
+def test_code_that_cannot_be_followed_is_never_reused(tmp_path):
+    (mine := ModuleType("mine")).f = torch.tanh
+
+    def importing(t):
+        from torch import tanh
+
+        return tanh(t)
+
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.trace(lambda t: t.tanh(), torch.ones(1))
+    for function in (importing, scripted, functools.cache(lambda t: t.tanh()), lambda t: mine.f(t)):
+        assert content_digest(function) is None
+    assert all(map(content_digest, (torch.tanh, np.tanh, nn.functional.gelu, nn.GELU(), Recall(1), lambda t: -t)))
+    for mine.f in (torch.tanh, torch.relu):
+        with pytest.warns(UserWarning) as caught:
+            table = sweep(X, Y, grid={"activation": [function]}, width=4, out=tmp_path, **SMALL)
+        assert "An edit to activation" in str(caught[0].message)
+    assert table.kl[0] == pytest.approx(fit(X, Y, activation=function, width=4, **SMALL).certificate.kl, 1e-4)
+    assert table.best().runs == 2
+
+
+def test_the_best_regression_has_the_narrowest_intervals():
+    options = {"task": "regression", "width": 8, "epochs": 1, "networks": 1, "prior_candidates": 2}
+    with warnings.catch_warnings(action="ignore"):
+        table = sweep(X, 3 * X[:, 0], grid={"prior_epochs": [1, 40]}, **options)
+    widths = table["measured mean width"]
+    assert widths[1] < widths[0] and table.best().options["prior_epochs"] == 40
+    table._picks[table.key[0]].__dict__["statements"] = (replace(table.pick(0).statements[0], bound=0.0),)
+    assert table.best().options["prior_epochs"] == 40  # even if the other has the lower bound
+    assert f"mean width was {widths[1]:.4g}" in said(table.best()) and "best(paid=2)" in said(table.best())
+
+    paid = table.best(paid=2)
+    assert 2 * paid.prior_candidates == 2 * paid.own.prior_candidates == table.best().prior_candidates
+    assert all(each.met for each in paid.statements) and "not met" not in said(paid)
+    assert table.pick(1, runs=6, paid=2).statements == table.pick(1, runs=3).statements
+    for wrong, cause in (({"row": 1, "paid": 3}, "prior_candidates=2"), ({"row": 2}, "0 rows")):
+        with pytest.raises(ValueError, match=cause):
+            table.pick(**wrong)
+
+
+def test_a_pick_says_that_the_error_missed_its_target():
+    with pytest.warns(match="target was not met"):
+        table = sweep(X, Y, grid={"seed": [0]}, guarantees=[Error(at_most=0.001)], **FIXED)
+    assert "A target was not met. The aim was that its answer is wrong in at most 0.1%" in said(table.best())

@@ -66,9 +66,10 @@ def _cluster(address: str | None) -> Iterator[None]:
         with parallel_config(backend="dask"):
             yield
 
-# %% ../../nbs/4_library/cli/sweep_command.ipynb #64361def
+# %% ../../nbs/4_library/cli/sweep_command.ipynb #2313ebcb
 def _as_text(table: SweepTable) -> str:
     forms = {"bound": round_up, "bound_if_picked": round_up, "loss": "{:.4f}".format}
+    forms |= {str(name): "{:.4g}".format for name in table if str(name).startswith("measured ")}
     forms |= dict.fromkeys(("kl", "log_ratio", "seconds"), "{:.1f}".format)
     names = [*table._grid, *(name for name in (*forms, "failure", "doubts") if table[name].notna().any())]
     columns = [

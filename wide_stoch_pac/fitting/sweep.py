@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #78fcd8fd
+# %% ../../nbs/4_library/fitting/sweep.ipynb #eece4bb8
 import json
 import os
+import secrets
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -23,7 +25,7 @@ from ..base.checks import check_count, warn
 from ..base.doubts import Doubt, gathering_doubts, raised_doubts, suspect
 from ..base.files import write_file
 from ..base.stages import tracked
-from ..certification.splitting import RECENT_SPLITS
+from ..certification.splitting import POSITIONAL_SPLITS, RECENT_SPLITS
 from ..data.array_files import holds_arrays
 from ..data.inputs import as_examples, read_items
 from ..data.paths import read_path
@@ -32,10 +34,11 @@ from .asking import check_aligned
 from .pipeline import Monitor, run_plan
 from .plan import plan_fit
 from .sweep_backends import find_workers
-from .sweep_digests import content_digest
+from .sweep_digests import content_digest, known_digest
 from .sweep_folder import SweepFolder, opened_folder
 from .sweep_grid import Grid, Point, grid_points
 from .sweep_workers import Job, Outcome, Workers, files_under, run_each
+from ..guarantees import Guarantee
 from ..network.modules.memory import listed_weights
 from ..saved.opening import RECORD_FILE
 from ..saved.record import Record
@@ -44,7 +47,32 @@ from ..tables.messages import option_style
 if TYPE_CHECKING:  # a worker does without pandas
     from wide_stoch_pac.fitting.sweep_table import Result, SweepTable
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #1e884cc2
+# %% ../../nbs/4_library/fitting/sweep.ipynb #705999e9
+def _digest_once(x: Any, y: Any) -> str | None:
+    if isinstance(x, Dataset | DataLoader):
+        if None in (x := list(map(content_digest, read_items(x)))):
+            return None
+    elif (names := strings_in(x)) and all(os.path.isfile(str(name)) for name in names):
+        x = [(Path(name).name, Path(name)) for name in names]
+    return content_digest((x, y))
+
+
+def _data_digest(x: Any, y: Any) -> str | None:
+    """None if the data has none, as a Dataset that gives other items each time has not."""
+    digest = _digest_once(x, y)
+    return None if isinstance(x, Dataset | DataLoader) and _digest_once(x, y) != digest else digest
+
+
+def _arrays_digest(value: Any) -> str | None:
+    """Of the arrays in some options, such as the groups and a guarantee's subgroups."""
+    if isinstance(value, Mapping | list | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return known_digest([_arrays_digest(each) for each in parts if not np.isscalar(each)])
+    if isinstance(value, Guarantee):
+        return _arrays_digest(value.by)
+    return content_digest(value) if hasattr(type(value), "__array__") else None
+
+# %% ../../nbs/4_library/fitting/sweep.ipynb #1ce95bbd
 @dataclass(frozen=True, eq=False)
 class Shared:
     """What all the runs of a sweep are given. `origin` goes to `plan_fit`, and `style` to `option_style`."""
@@ -56,8 +84,11 @@ class Shared:
     style: Callable[[str, object], str] | None = None
     monitor: Monitor = field(default_factory=Monitor)
     splits: tuple[Any, ...] = field(default_factory=lambda: tuple(RECENT_SPLITS))
+    positional: frozenset[tuple[int, int]] = field(default_factory=lambda: frozenset(POSITIONAL_SPLITS))
     trained: Mapping[str, bytes] = field(default_factory=lambda: dict(listed_weights()))
     saves: bool = True
+    digest: str | None = None  # of x and y, as the caller had them
+    caller: int = field(default_factory=os.getpid)
 
 
 def _monitor(monitor: Monitor, point: Point) -> Monitor:
@@ -67,9 +98,23 @@ def _monitor(monitor: Monitor, point: Point) -> Monitor:
     return replace(monitor, tracker=lambda event: tracker(replace(event, candidate={**point.shown, **event.candidate})))
 
 
-def _fit_one(shared: Shared, point: Point) -> dict[str, bytes]:
-    """The run's files, or its record alone if it is not to be saved."""
-    RECENT_SPLITS.extend([split for split in shared.splits if split not in tuple(RECENT_SPLITS)])
+def _check_data(shared: Shared, point: Point, arrays: str | None) -> None:
+    if _arrays_digest(point.options) != arrays or (shared.digest and _digest_once(shared.x, shared.y) != shared.digest):
+        raise ValueError("the data is not what the sweep began with: it has changed, or the worker sees other files")
+
+
+def _fit_one(shared: Shared, item: tuple[Point, str | None]) -> tuple[dict[str, bytes], bool]:
+    """The files of a point's run, or its record alone if it is not to be saved, and whether it may be reused."""
+    point, arrays = item
+    _check_data(shared, point, arrays)
+    if changed := [] if os.getpid() == shared.caller else point.changed():
+        warn(
+            f"A worker's {changed[0]} differs from the caller's, so its runs will not be reused. "
+            "If you have edited a module, restart Python and any cluster."
+        )
+    if not set(shared.splits) <= set(RECENT_SPLITS.copy()):
+        RECENT_SPLITS.extend(shared.splits)
+    POSITIONAL_SPLITS.update(shared.positional)
     listed_weights().update(shared.trained)
     with nullcontext() if shared.style is None else option_style(shared.style):
         with gathering_doubts(apart=True):
@@ -77,17 +122,18 @@ def _fit_one(shared: Shared, point: Point) -> dict[str, bytes]:
                 suspect(doubt)
             plan = plan_fit(shared.x, shared.y, point.options, **shared.origin)
         run = run_plan(plan, _monitor(shared.monitor, point))
+    _check_data(shared, point, arrays)
     if not shared.saves:
-        return {RECORD_FILE: json.dumps(run.to_json()).encode()}
+        return {RECORD_FILE: json.dumps(run.to_json()).encode()}, False
     with tempfile.TemporaryDirectory() as scratch:
         run.save(folder := Path(scratch, "run"))
-        return files_under(folder)
+        return files_under(folder), not changed
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #94069aa5
+# %% ../../nbs/4_library/fitting/sweep.ipynb #64ad9d99
 def _read(x: Any, y: Any, points: Sequence[Point]) -> tuple[Any, Any]:
     x, y = (list(part) if isinstance(part, Iterator) else part for part in (x, y))
     if type(x) is Tensor and x.dtype in (torch.uint8, torch.float32, torch.float64) and x.layout == torch.strided:
-        return x.numpy(force=True), y  # joblib shares an array, and would copy a tensor for each run
+        return x.numpy(force=True), y  # local workers share a large array, and would each load a tensor
     if not isinstance(x, str | os.PathLike):
         return x, y
     for point in points:
@@ -98,15 +144,7 @@ def _read(x: Any, y: Any, points: Sequence[Point]) -> tuple[Any, Any]:
     rows, own = read_path(x, labelled=y is None)  # which stay in their file, if they are mapped
     return rows, own if y is None else y
 
-
-def _data_digest(x: Any, y: Any) -> str:
-    if isinstance(x, Dataset | DataLoader):
-        x = list(map(content_digest, read_items(x)))
-    elif (names := strings_in(x)) and all(os.path.isfile(str(name)) for name in names):
-        x = [(Path(name).name, Path(name)) for name in names]
-    return content_digest((x, y))
-
-# %% ../../nbs/4_library/fitting/sweep.ipynb #bcf28e11
+# %% ../../nbs/4_library/fitting/sweep.ipynb #848eb7fe
 def _waves(points: Sequence[Point]) -> list[list[int]]:
     leaders: dict[str, int] = {}
     for index, point in enumerate(points):
@@ -124,17 +162,17 @@ def _with_absolute_cache(point: Point) -> Point:
 
 
 def _outcomes(shared: Shared, points: Sequence[Point], workers: Workers, threads: int) -> Generator[Outcome]:
-    job = Job(_fit_one, shared, [*map(_with_absolute_cache, points)], threads)
-    for wave in _waves(points):
-        yield from run_each(workers, job, wave)
+    items = [(_with_absolute_cache(point), _arrays_digest(point.options)) for point in points]
+    return run_each(workers, Job(_fit_one, shared, items, threads), *_waves(points))
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #e86c8c4d
+# %% ../../nbs/4_library/fitting/sweep.ipynb #3f835c40
 def _kept(folder: SweepFolder, point: Point, outcome: Outcome) -> "Result":
     from wide_stoch_pac.fitting.sweep_table import Result
 
     if outcome.failure is not None:
         return Result(point, None, outcome.seconds, outcome.failure)
-    folder.keep(point, saved := json.loads(outcome.value[RECORD_FILE]), outcome.value, outcome.seconds)
+    files, reusable = outcome.value
+    folder.keep(point, saved := json.loads(files[RECORD_FILE]), files, outcome.seconds, reusable)
     return Result(point, Record.from_json(saved), outcome.seconds)
 
 
@@ -151,8 +189,14 @@ def run_sweep(
 
     check_count("threads", threads)
     workers = find_workers(n_jobs, threads)
-    with opened_folder(out, "" if out is None else _data_digest(shared.x, shared.y)) as folder:
+    shared = replace(shared, saves=out is not None, digest=_data_digest(shared.x, shared.y))
+    with opened_folder(out, shared.digest or secrets.token_hex()) as folder:
         folder.add(points)
+        if out is not None and (opaque := [name for each in points for name in each.digests if not each.digests[name]]):
+            warn(
+                f"An edit to {opaque[0]} could go unnoticed, so a later sweep will make its runs again and count them "
+                "again. It uses a module of your own, an import inside a function, or an object that cannot be pickled."
+            )
         if others := folder.runs - len(points):
             warn(f"{out} lists {others:,} more from earlier sweeps. They are not shown, but a pick pays for them.")
         results = {point: Result(point, failure=point.refusal) for point in points if point.refusal}
@@ -160,7 +204,7 @@ def run_sweep(
         for result in results.values():
             report(result, result.failure is None)
         missing, warned = [point for point in points if point not in results], set[str]()
-        with closing(_outcomes(replace(shared, saves=out is not None), missing, workers, threads)) as outcomes:
+        with closing(_outcomes(shared, missing, workers, threads)) as outcomes:
             for outcome in outcomes:
                 result = results[missing[outcome.index]] = _kept(folder, missing[outcome.index], outcome)
                 report(result, False)
@@ -172,7 +216,7 @@ def run_sweep(
             write_file(folder.path / "sweep.csv", table._as_csv())
     return table
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #40decd83
+# %% ../../nbs/4_library/fitting/sweep.ipynb #76cb65c6
 def sweep(
     x: Any,
     y: Any = None,
@@ -189,8 +233,8 @@ def sweep(
     joblib's active backend, and each has this many `threads`. With `out`, each is saved in that folder as it ends,
     and is not made again. A run that fails has its cause in the column `failure`.
 
-    The lowest `bound` is no certificate for a run that is picked because of it: see the table's `best()`.
-    `plot_bound(option)` draws the bounds. `callback`, `progress` and `tracker` are called wherever the run is made.
+    The lowest `bound` is no certificate for a run that is picked because of it: see the table's `best()` and
+    `pick(row)`. `plot_bound(option)` draws the bounds. `callback`, `progress` and `tracker` are called in the worker.
     """
     if unwanted := options.keys() & {"checkpoint", "resume"}:
         raise ValueError(f"a sweep takes no {min(unwanted)}; with out=, it carries on from the runs that have ended")

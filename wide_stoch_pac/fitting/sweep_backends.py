@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_backends.ipynb #02aa2556
+# %% ../../nbs/4_library/fitting/sweep_backends.ipynb #d9a47730
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
@@ -44,7 +45,7 @@ def _mended(backend: Any) -> Any:
 
     return Mended(client=backend.client, **backend.submit_kwargs)
 
-# %% ../../nbs/4_library/fitting/sweep_backends.ipynb #9b04245b
+# %% ../../nbs/4_library/fitting/sweep_backends.ipynb #eea3d63f
 @dataclass(frozen=True)
 class _DaskWorkers(Workers):
     scattered: dict[Job, Any] = field(default_factory=dict)
@@ -55,6 +56,9 @@ class _DaskWorkers(Workers):
 
     def threads_for_each(self, items: int) -> int:
         return 1
+
+    def sending(self, job: Job) -> AbstractContextManager[Job]:
+        return nullcontext(job)  # Dask sends it by value, and joblib sees only its future
 
     def attempt(self, job: Job, indices: Sequence[int]) -> Iterator[Outcome]:
         client = self.backend.client

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #2b88a70a
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #9861572e
+import copyreg
+import dis
 import hashlib
 import sys
 import sysconfig
@@ -18,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from torch import Tensor
 
 from ..base.files import is_system_file
@@ -26,12 +29,16 @@ from ..data.inputs import is_frame
 from ..data.texts import FILE
 from ..pictures.collection import Pictures
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #970b55fb
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #e4805663
+class _Opaque(Exception):
+    """What a value holds or does cannot be told."""
+
+
 @cache
 def _is_installed(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     if package == "wide_stoch_pac" or package in sys.stdlib_module_names:
-        return True
+        return package != "importlib"  # which leads to any module
     file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
     return package != "__main__" and (
         "site-packages" in file.parts or file.is_relative_to(sysconfig.get_path("purelib"))
@@ -42,8 +49,15 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
+def _parts_of_code(code: CodeType) -> Iterator[object]:
+    looks_up = {"globals", "exec"}.intersection(code.co_names)
+    if looks_up or any(each.opname == "IMPORT_NAME" for each in dis.get_instructions(code)):
+        raise _Opaque
+    yield from (code.co_code, code.co_consts, code.co_names, code.co_varnames, code.co_exceptiontable)
+
+
 def _parts_of_function(function: FunctionType) -> Iterator[object]:
-    yield function.__defaults__, function.__kwdefaults__
+    yield function.__defaults__, function.__kwdefaults__, vars(function)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that has no value yet
             yield cell.cell_contents
@@ -51,11 +65,7 @@ def _parts_of_function(function: FunctionType) -> Iterator[object]:
         yield function.__module__, function.__qualname__
     else:
         names = sorted(_names_in(function.__code__))
-        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        yield function.__code__, used
-        for each in used.values():
-            if isinstance(each, ModuleType) and not _is_installed(each.__name__):
-                yield {name: vars(each)[name] for name in names if name in vars(each)}
+        yield function.__code__, {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
 def _parts_of_class(kind: type) -> Iterator[object]:
@@ -69,21 +79,27 @@ def _parts_of_class(kind: type) -> Iterator[object]:
         if isinstance(inner, FunctionType) or not name.startswith(("__", "_abc")):
             yield name, inner
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #08fd2d38
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #2a686149
 _BLOCK_BYTES = 1 << 24
 
 
 def _parts_of_array(array: Any) -> Iterator[object]:
-    yield str(array.dtype).removeprefix("torch."), tuple(array.shape)
+    dtype = array.dtype if getattr(array.dtype, "isnative", True) else array.dtype.newbyteorder("=")
+    yield str(dtype).removeprefix("torch."), tuple(array.shape), getattr(array, "requires_grad", False)
     rows = array if array.ndim else array[None]
     size = max(1, _BLOCK_BYTES * len(rows) // max(rows.nbytes, 1))
     for start in range(0, len(rows), size):
         block = rows[start : start + size]
         if isinstance(block, Tensor):
-            block = (
-                block.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-            )
-        yield block.tolist() if block.dtype.kind in "OT" else block.tobytes()
+            flat = block.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            yield flat.view(torch.uint8).numpy().tobytes()
+            continue
+        if not dtype.hasobject:
+            yield block.astype(dtype, copy=False).tobytes()
+        elif set(map(type, cells := block.ravel().tolist())) <= {str, float, int, bool, type(None)}:
+            yield ascii(cells).encode()  # which is far quicker than one at a time
+        else:
+            yield cells
         release(block)
 
 
@@ -98,19 +114,27 @@ def _parts_of_path(path: Path) -> Iterator[object]:
         yield str(path)
 
 
-def _parts_of_series(column: Any) -> Iterator[object]:
-    yield column.name, str(column.dtype), getattr(column.dtype, "categories", None)
-    yield column.to_numpy()
+def _parts_of_container(value: Any) -> Iterator[object]:
+    """Of a column, or of any other package's array."""
+    dtype = getattr(value, "dtype", None)
+    yield getattr(value, "name", None), str(dtype), getattr(dtype, "categories", None)
+    yield getattr(value, "column_names", None) or getattr(value, "columns", None)
+    yield np.asarray(value, getattr(dtype, "base", None) if hasattr(dtype, "tz") else None)  # not as an object for each
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #2752735d
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #6bb7a2c2
 def _pickled_parts(value: Any) -> Iterator[object]:
     try:
-        reduced = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # each class refuses in its own way
-        reduced = ()
-    yield type(value)
-    for part in [reduced] if isinstance(reduced, str) else reduced:
-        yield list(part) if isinstance(part, Iterator) else part
+        raise _Opaque from None
+    if not isinstance(reduced, str):
+        yield type(value)
+        yield from (list(part) if isinstance(part, Iterator) else part for part in reduced)
+    elif _is_installed(module := getattr(value, "__module__", None) or type(value).__module__):
+        yield module, reduced
+    else:
+        raise _Opaque
 
 
 def _parts(value: Any) -> Iterator[object]:
@@ -120,8 +144,8 @@ def _parts(value: Any) -> Iterator[object]:
     elif is_frame(value):
         yield from (column for _, column in value.items())
         yield value.index.name == FILE and list(value.index)  # the names of text files may give their groups
-    elif isinstance(value, getattr(sys.modules.get("pandas"), "Series", ())):
-        yield from _parts_of_series(value)
+    elif issparse(value):
+        yield from (value.shape, (cells := value.tocoo()).row, cells.col, cells.data)
     elif isinstance(value, Pictures):
         sources = (value.album.sources[row] for row in value.rows.tolist())
         yield from ((getattr(source, "name", None), source) for source in sources)
@@ -130,23 +154,29 @@ def _parts(value: Any) -> Iterator[object]:
     elif isinstance(value, FunctionType):
         yield from _parts_of_function(value)
     elif isinstance(value, CodeType):
-        yield from (value.co_code, value.co_consts, value.co_names)
+        yield from _parts_of_code(value)
     elif isinstance(value, type):
         yield from _parts_of_class(value)
     elif isinstance(value, ModuleType):
+        if not _is_installed(value.__name__):
+            raise _Opaque
         yield value.__name__
+    elif callable(value):  # which is more than its items, if it has any
+        yield from _pickled_parts(value)
+    elif hasattr(type(value), "__array__") and not np.isscalar(value) and _is_installed(type(value).__module__):
+        yield from _parts_of_container(value)
     elif isinstance(value, Mapping):  # whose order may matter, as that of a module's layers does
         yield from value.items()
     elif isinstance(value, Set):
-        yield from sorted(map(content_digest, value))
+        yield from sorted(map(known_digest, value))
     elif isinstance(value, list | tuple | range):
         yield from value
     else:
         yield from _pickled_parts(value)
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #b180f3cc
-def content_digest(value: object, by_shape: Set[int] = frozenset()) -> str:
-    """The SHA-256 of what `value` holds. The tensors whose ids are in `by_shape` count by their shapes alone."""
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #19efafb1
+def known_digest(value: object, by_shape: Set[int] = frozenset()) -> str:
+    """`content_digest`, for a value that is sure to have one."""
     digest, within = hashlib.sha256(), list[int]()
 
     def add(part: Any) -> None:
@@ -160,7 +190,7 @@ def content_digest(value: object, by_shape: Set[int] = frozenset()) -> str:
         elif part is None or isinstance(part, str | int | float):
             digest.update(f"{part!a},".encode())
         elif id(part) in by_shape:
-            add(tuple(part.shape))
+            add((tuple(part.shape), str(part.dtype), part.requires_grad))
         elif id(part) in within:  # a value that holds itself
             digest.update(b"^%d," % within.index(id(part)))
         else:
@@ -173,3 +203,11 @@ def content_digest(value: object, by_shape: Set[int] = frozenset()) -> str:
 
     add(value)
     return digest.hexdigest()
+
+
+def content_digest(value: object, by_shape: Set[int] = frozenset()) -> str | None:
+    """The SHA-256 of what `value` holds, if that can be told. Tensors with ids in `by_shape` count without values."""
+    try:
+        return known_digest(value, by_shape)
+    except (_Opaque, RecursionError):
+        return None

@@ -22,7 +22,7 @@ from ..saved.checksums import check_checksums, json_checksum
 from ..saved.record import Record
 from ..saved.storage import read_record
 
-# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #84b3c591
+# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #8537ded7
 _LIST = "sweep.json"
 
 
@@ -32,6 +32,7 @@ class _Entry:
     confidence: float | None
     certificates: list[str] = field(default_factory=list)  # the checksum of each that it has given, the latest last
     seconds: float | None = None
+    reusable: bool = True
 
 
 @dataclass
@@ -49,7 +50,7 @@ def _read_listing(file: Path) -> _Listing:
             return listing
     raise ValueError(f"{file} is damaged or from a newer release, so its runs cannot be counted; choose another folder")
 
-# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #fe19c465
+# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #0073c92f
 class SweepFolder:
     """The runs of every sweep into one folder. With no `path`, nothing is kept."""
 
@@ -67,24 +68,26 @@ class SweepFolder:
         self._write()
 
     @property
-    def runs(self) -> int:
-        """How many runs a pick is made from."""
-        return sum(max(1, len(set(entry.certificates))) for entry in self._listing.runs.values())
+    def confidences(self) -> tuple[float | None, ...]:
+        """That of each run that a pick is made from, or None if its options were refused."""
+        entries = self._listing.runs.values()
+        return tuple(each.confidence for each in entries for _ in range(max(1, len(set(each.certificates)))))
 
     @property
-    def confidence(self) -> float:
-        """The lowest that any of them was made at."""
-        return min(entry.confidence or 1.0 for entry in self._listing.runs.values())
+    def runs(self) -> int:
+        """How many those are."""
+        return len(self.confidences)
 
     def place(self, point: Point) -> Path | None:
         return None if self.path is None else self.path / self._listing.runs[point.key].folder
 
     def keep(
-        self, point: Point, saved: Mapping[str, object], files: Mapping[str, bytes], seconds: float | None
+        self, point: Point, saved: Mapping[str, object], files: Mapping[str, bytes], seconds: float | None, reusable: bool
     ) -> None:
         """Save a run, whose certificate.json holds `saved`."""
         entry = self._listing.runs[point.key]
         entry.certificates, entry.seconds = [*entry.certificates, json_checksum(saved)], seconds
+        entry.reusable = reusable
         self._write()
         if (place := self.place(point)) is not None:
             write_folder(place, files, overwrite=True)
@@ -93,7 +96,7 @@ class SweepFolder:
     def finished(self, point: Point) -> tuple[Record, float | None] | None:
         """The record and the time of a run that is here, whole and unchanged."""
         entry, place = self._listing.runs[point.key], self.place(point)
-        if place is None or not entry.certificates or not place.exists():
+        if place is None or not (entry.certificates and entry.reusable) or not place.exists():
             return None
         with suppress(OSError, ValueError):
             record, saved = read_record(place)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #4ac3b812
+# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #c7237418
 import os
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,14 @@ import numpy as np
 from torch import nn
 
 from ..bounds.statements import confidence_of
-from .methods import METHODS
-from .regression import with_task
+from .plan import accepted_options
 from .settings import Settings
-from .sweep_digests import content_digest
+from .sweep_digests import content_digest, known_digest
 from .sweep_workers import failure_of
 from ..guarantees import Guarantee
 from ..guarantees.request import describe
 
-# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #0114808a
+# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #a1b2a326
 def _fresh_weights(options: Mapping[str, Any]) -> set[int]:
     if not isinstance(model := options.get("model"), nn.Module) or options.get("pretrained"):
         return set()
@@ -36,16 +36,22 @@ def _fresh_weights(options: Mapping[str, Any]) -> set[int]:
     return {id(weights) for part in parts for weights in part.parameters(recurse=False)}
 
 
-def _key(options: Mapping[str, Any], origin: object, known: dict[tuple[int, bool], str]) -> str:
-    """`known` holds the digests of the values that other runs share."""
+def _digests(options: Mapping[str, Any], known: dict[tuple[int, bool], str | None]) -> dict[str, str | None]:
+    """Each option's digest. `known` holds those of the values that other runs share."""
     digests, fresh = {}, _fresh_weights(options)
-    for name, value in {"seed": Settings.seed, **options}.items():
-        if value is not None and name != "cache":
+    for name, value in sorted({"seed": Settings.seed, **options}.items()):
+        if name != "cache":
             if (place := (id(value), name == "model" and bool(fresh))) not in known:
                 is_folder = name == "backbone" and os.path.isdir(os.path.expanduser(str(value)))
                 known[place] = content_digest(Path(value) if is_folder else value, fresh if place[1] else set())
             digests[name] = known[place]
-    return content_digest((sorted(digests.items()), origin))[:16]
+    return digests
+
+
+def _identity(value: Any) -> object:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return tuple(map(_identity, value)) if isinstance(value, list | tuple) else ("object", id(value))
 
 # %% ../../nbs/4_library/fitting/sweep_grid.ipynb #98f0be5b
 def _shown(value: Any) -> Any:
@@ -77,7 +83,7 @@ def _labelled(values: Sequence[Any]) -> list[tuple[Any, Any]]:
         for place, (value, label) in enumerate(zip(values, shown, strict=True), 1)
     ]
 
-# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #276147f1
+# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #cec6a183
 Grid = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]]
 
 
@@ -90,6 +96,11 @@ class Point:
     shown: dict[str, Any]
     confidence: float | None  # None if its options are refused
     refusal: str | None = None
+    digests: Mapping[str, str | None] = field(default_factory=dict)  # of its options
+
+    def changed(self) -> list[str]:
+        """The options that no longer have the digests that they had."""
+        return [name for name, now in _digests(self.options, {}).items() if self.digests[name] not in (None, now)]
 
     @property
     def title(self) -> str:
@@ -100,7 +111,7 @@ class Point:
         """A name for its folder."""
         return f"{re.sub('[^a-z0-9.]+', '-', self.title.lower())[:80].strip('-.')}-{self.key[:8]}"
 
-# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #2270e7b7
+# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #8b77c99b
 def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, str | bytes | Mapping | nn.Module) or not isinstance(given, Iterable):
         raise ValueError(f"the grid needs a list of values for {name}, not {given!r:.80}")
@@ -121,25 +132,26 @@ def _spread(grid: Grid, options: Mapping[str, Any]) -> Iterator[tuple[dict[str, 
             own, shown = ({name: pair[side] for name, pair in zip(axes, chosen, strict=True)} for side in (0, 1))
             yield {**options, **own}, shown
 
-
-def _accepted(options: Mapping[str, Any]) -> Settings:
-    """The settings, or whatever `fit` would raise before it read the data."""
-    method = METHODS[Settings.of(method=options.get("method", Settings.method)).method]
-    return Settings.of(**method.accept(with_task(options)[0]))
-
-# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #517d65f0
+# %% ../../nbs/4_library/fitting/sweep_grid.ipynb #07147ced
 def grid_points(grid: Grid, options: Mapping[str, Any], origin: object = None) -> list[Point]:
     """The grid's distinct runs, with its last option changing fastest. `origin` is all else that they depend on."""
-    points, known, errors = dict[str, Point](), dict[tuple[int, bool], str](), []
+    points, known, errors = dict[object, Point](), dict[tuple[int, bool], str | None](), []
+    keys, about = set[str](), content_digest(origin) or secrets.token_hex()
     for own, shown in list(_spread(grid, options)):
-        key = _key(own, origin, known)
+        if (identity := _identity(sorted({"seed": Settings.seed, **own}.items()))) in points:
+            continue
+        digests = _digests(own, known)
+        key = secrets.token_hex(8) if None in digests.values() else known_digest((digests, about))[:16]
+        while key in keys:  # other objects, which look the same
+            key = known_digest(key)[:16]
+        keys.add(key)
         try:
-            settings = _accepted(own)
-            point = Point(key, own, shown, confidence_of(settings.delta, settings.delta_prime))
+            settings = Settings.of(**accepted_options(own)[0])
+            confidence = confidence_of(settings.delta, settings.delta_prime)
+            points[identity] = Point(key, own, shown, confidence, digests=digests)
         except (ValueError, TypeError) as error:
-            point = Point(key, own, shown, None, failure_of(error))
+            points[identity] = Point(key, own, shown, None, failure_of(error), digests)
             errors.append(error)
-        points.setdefault(key, point)
     if all(point.refusal for point in points.values()):
         raise errors[0]
     return list(points.values())

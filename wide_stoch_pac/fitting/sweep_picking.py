@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #b0d0e4b0
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #72fa77b4
 import math
 import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,14 +20,15 @@ from ..bounds.any_guarantee import allowed_mistakes, allowed_risk
 from ..bounds.certificate import Certificate
 from ..bounds.charges import spell_count
 from ..bounds.inequalities import Inequality
-from ..bounds.statements import BaseCertificate, Statement, percent, printed_bound, round_up
+from ..bounds.statements import OWN_INEQUALITY, BaseCertificate, Statement, new_data, percent, round_up
 from ..guarantees.certificate import FixedGuarantees
-from ..guarantees.wording import among_words, statements_frame
+from ..guarantees.thresholds import Tradeoff
+from ..guarantees.wording import promises, shortfall_sentences, statements_frame
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #bdfca0ef
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #46b9a760
 def _with_allowed_count(certificate: FixedGuarantees, claim: Statement) -> Statement:
     if claim.role not in ("target", "implied") or claim.count is None or not claim.rows:
         return claim
@@ -33,41 +36,67 @@ def _with_allowed_count(certificate: FixedGuarantees, claim: Statement) -> State
     return replace(claim, count=max(claim.count, allowed_mistakes(claim.rows, level, allowed_risk(claim))))
 
 
-def picked_from(certificate: BaseCertificate, runs: int, inequality: str | Inequality = "kl") -> tuple[Statement, ...]:
-    """The statements of a run that was picked from this many. Only an `inequality` of the user's need be given."""
-    k = certificate.prior_candidates * runs
+def _owed(certificate: BaseCertificate, runs: int, paid: int) -> int:
+    return -(-certificate.prior_candidates * max(runs, paid) // paid)
+
+
+def picked_from(
+    certificate: BaseCertificate, runs: int, inequality: str | Inequality = "kl", paid: int = 1
+) -> tuple[Statement, ...]:
+    """The statements of a run that was picked from this many, and whose K holds a factor `paid` for that already.
+
+    Only an `inequality` of the user's need be given.
+    """
+    k = _owed(certificate, runs, paid)
     if isinstance(certificate, Certificate):
-        paid = replace(
+        own = replace(
             certificate.with_inequality("kl"), prior_candidates=k, delta_prime=certificate.delta_prime / runs
         )
-        return paid.with_inequality(inequality if certificate.custom_inequality else certificate.inequality).statements
+        return own.with_inequality(inequality if certificate.custom_inequality else certificate.inequality).statements
     charged = replace(cast(Any, certificate), prior_candidates=k)
     if isinstance(certificate, FixedGuarantees):
         return tuple(charged.proved(_with_allowed_count(certificate, claim)) for claim in certificate.claims)
     return tuple(charged.statements)
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #64d802da
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #e9b847f1
+def _mean_confidence(confidences: Sequence[float | None], runs: int) -> float:
+    known = [Fraction(str(each)) for each in confidences if each is not None]
+    if len(set(known)) == 1:
+        return float(known[0])
+    known += [min(known)] * (runs - len(confidences))
+    return math.floor(sum(known) * 10**6 / len(known)) / 10**6
+
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #9cdad6f2
 @dataclass(frozen=True, repr=False)
 class Pick:
-    """A run that is picked from `runs`, and what holds of it with this `confidence`. `run` is its folder."""
+    """A run that is picked from `runs`, and what then holds of it. `run` is its folder."""
 
     title: str
     options: dict[str, Any]
     run: str | None
     own: BaseCertificate  # which does not allow for the pick
     runs: int
-    confidence: float
+    confidences: tuple[float | None, ...]  # of the runs that were asked for
     doubts: tuple[Doubt, ...] = ()
     earlier: int = 0  # how many of the runs are not in this sweep's table
+    limits: tuple[str, ...] = ()  # what its summary says must be read with the promise
+    tradeoffs: tuple[Tradeoff, ...] = ()
+    paid: int = 1  # the factor of its own K that was meant for the pick
+    heading: str = "Picked"
 
     @property
     def prior_candidates(self) -> int:
         """The K that it owes."""
-        return self.own.prior_candidates * self.runs
+        return _owed(self.own, self.runs, self.paid)
+
+    @property
+    def confidence(self) -> float:
+        """The probability with which all its statements hold."""
+        return _mean_confidence(self.confidences, self.runs)
 
     @cached_property
     def statements(self) -> tuple[Statement, ...]:
-        return picked_from(self.own, self.runs, self.options.get("inequality", "kl"))
+        return picked_from(self.own, self.runs, self.options.get("inequality", "kl"), self.paid)
 
     @property
     def bound(self) -> float:
@@ -82,19 +111,35 @@ class Pick:
     def __repr__(self) -> str:
         return "\n".join(textwrap.fill(printable(line), 100, subsequent_indent="  ") for line in _in_words(self))
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #5ed1b9a1
-def _in_words(pick: Pick) -> list[str]:
-    confidence, statements = percent(pick.confidence), pick.statements
-    sampling = "" if pick.own.deterministic else f" and δ′ = {pick.own.delta_prime:g}/{pick.runs:,}"
-    lines = [f"{doubt.statement}" for doubt in pick.doubts]
-    lines += [
-        f"Best: {pick.title}. Its own certificate, {round_up(pick.own.bound)}, holds if it was chosen beforehand.",
-        f"Picked from {pick.runs:,} run{'s' * (pick.runs > 1)}, it owes K = {spell_count(pick.prior_candidates)}"
-        f"{sampling}. Its error is then at most {round_up(statements[0].bound)}, with confidence {confidence}.",
-    ]
-    for each in statements[1:] if len(statements) <= 12 else [each for each in statements if each.target is not None]:
-        short = "" if each.met else f", which misses the target of {each.target:g}"
-        lines.append(f"- {each.name} ({among_words(each)}) {'≥' if each.floor else '≤'} {printed_bound(each)}{short}")
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #be15403d
+def _promised(pick: Pick) -> Iterator[str]:
+    own, statements, rules = pick.own, pick.statements, getattr(pick.own, "rules", ())
+    opening = f"With probability at least {percent(pick.confidence)}, it then"
+    if len(statements) == 1 and not rules:
+        yield f"{opening} has an error rate of at most {round_up(pick.bound)} on {new_data(own)}."
+    else:
+        yield f"{opening} keeps all these promises together on {new_data(own)}:"
+        yield from (f"- {each}" for each in promises(statements, rules))
+    yield from [OWN_INEQUALITY] * own.custom_inequality
+    yield from pick.limits
+    missed = [(each, None) for each in statements if not each.met]
+    yield from (" ".join(said[:3]) for said in shortfall_sentences(missed, statements, rules, own.m, "rows"))
+
+
+def _in_words(pick: Pick) -> Iterator[str]:
+    own, runs = pick.own, f"{pick.runs:,} run{'s' * (pick.runs > 1)}"
+    yield from (doubt.statement for doubt in pick.doubts)
+    alone = f"Its own certificate, {round_up(own.bound)}, holds if it was chosen beforehand."
+    yield f"{pick.heading}: {pick.title}. {alone}"
+    for each in pick.tradeoffs:
+        yield f"Its {each.gain} was {each.chosen[1]:.4g} on the certified rows, which is no guarantee."
+    sampling = "" if own.deterministic else f" and δ′ = {own.delta_prime:g}/{pick.runs:,}"
+    yield f"Picked from {runs}, it owes K = {spell_count(pick.prior_candidates)}{sampling}."
     if pick.earlier:
-        lines.append(f"That count includes {pick.earlier:,} from earlier sweeps in the folder.")
-    return [*lines, "If earlier results guided the grid, count every run that you might have tried."]
+        yield f"That count includes {pick.earlier:,} from earlier sweeps in the folder."
+    if pick.paid == 1 and 1 < pick.runs <= (given := pick.options.get("prior_candidates") or 1):
+        yield f"If prior_candidates={given} was meant for this pick, it is charged twice here: use best(paid={given})."
+    yield from _promised(pick)
+    if pick.confidence != own.confidence:
+        yield f"That probability is the mean over the {runs}. This one was made at {percent(own.confidence)}."
+    yield "If earlier results guided the grid, count every run that you might have tried."

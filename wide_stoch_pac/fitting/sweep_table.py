@@ -5,24 +5,28 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #40046260
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #1edd87ac
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from ..base.checks import check_count
+from ..base.checks import check_count, warn
 from ..base.names import check_name
 from ..base.text import short_label
 from ..bounds.statements import round_up
+from .sweep_digests import content_digest
 from .sweep_folder import SweepFolder
 from .sweep_grid import Point
 from .sweep_picking import Pick
+from ..guarantees.certificate import rule_of
 from ..guarantees.wording import among_words
 from ..report.assumptions import doubts_of
+from ..report.summary import limits
 from ..saved.record import Record
 from ..tables.csv_files import write_labels
 
@@ -62,7 +66,43 @@ def _cells(record: Record, pick: Pick) -> dict[str, Any]:
             cells[name] = each.bound
     return cells | {f"measured {each.gain}": each.chosen[1] for each in record.facts.tradeoffs}
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #ae055643
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #f501b29d
+def _differences(picks: Sequence[Pick]) -> list[str]:
+    """What makes these runs answer different questions."""
+    found = ["task"] * (len({rule_of(each.own, "interval") is None for each in picks}) > 1)
+    for name in ("groups", "guarantees"):
+        values = {id(value := each.options.get(name)): value for each in picks}
+        found += [name] * (len({content_digest(value) or place for place, value in values.items()}) > 1)
+    return found
+
+
+def _rank(pick: Pick, by_gain: bool) -> tuple[float, ...]:
+    """What to minimise."""
+    missed = [abs(each.bound - (each.target or 0)) for each in pick.own.statements if not each.met]
+    gains = [-each.chosen[1] if each.output == "label" else each.chosen[1] for each in pick.tradeoffs]
+    return len(missed), sum(missed), *((gains or [math.inf]) if by_gain else ()), pick.bound
+
+
+def _best(picks: Sequence[Pick]) -> Pick:
+    gains = {tuple(each.gain for each in pick.tradeoffs) for pick in picks}
+    if differences := _differences(picks):
+        warn(
+            f"These runs differ in their {' and '.join(differences)}, so their figures do not measure the same thing. "
+            "Take the best of a part of the table, or pick a row yourself."
+        )
+    else:
+        gains.discard(())  # a run whose threshold gained nothing
+    return replace(min(picks, key=lambda each: _rank(each, len(gains) == 1)), heading="Best")
+
+
+def _priced(pick: Pick, runs: int | None, paid: int) -> Pick:
+    check_count("runs", runs := pick.runs if runs is None else runs, pick.runs)
+    check_count("paid", paid)
+    if paid > (given := pick.options.get("prior_candidates") or 1):
+        raise ValueError(f"paid is {paid}, but {pick.title} was made with prior_candidates={given}")
+    return pick if (runs, paid) == (pick.runs, 1) else replace(pick, runs=int(runs), paid=int(paid))
+
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #a4222659
 class SweepTable(pd.DataFrame):
     """What `sweep` returns: a row for each run."""
 
@@ -74,19 +114,27 @@ class SweepTable(pd.DataFrame):
     def _constructor(self) -> "type[SweepTable]":
         return SweepTable
 
-    def best(self, runs: int | None = None) -> Pick:
-        """The row with the lowest `bound_if_picked`, the K that it owes, and what is guaranteed at that K.
-
-        If earlier results guided the grid, give as `runs` the number that you might have tried.
-        """
+    def _certified(self) -> list[Pick]:
         if self._picks is None or "key" not in self:
-            raise ValueError("best needs rows of one sweep's table, with their column 'key'")
+            raise ValueError("a pick needs rows of one sweep's table, with their column 'key'")
         if not (picks := [self._picks[key] for key in self["key"] if key in self._picks]):
             raise ValueError("none of these runs has a certificate; the column 'failure' says why")
-        if runs is not None:
-            check_count("runs", runs, picks[0].runs)
-            picks = [replace(each, runs=int(runs)) for each in picks]
-        return min(picks, key=lambda each: each.bound)
+        return picks
+
+    def best(self, runs: int | None = None, *, paid: int = 1) -> Pick:
+        """The best row, the K that it owes, and what is guaranteed at that K.
+
+        That is the row whose threshold gains most, such as the narrowest intervals, or else the lowest
+        `bound_if_picked`. If earlier results guided the grid, give as `runs` the number that you might have tried.
+        `paid` is the factor of `prior_candidates` that you gave to pay for this pick beforehand.
+        """
+        return _best([_priced(each, runs, paid) for each in self._certified()])
+
+    def pick(self, row: Hashable, runs: int | None = None, *, paid: int = 1) -> Pick:
+        """The same for the row with this label in the index, however you chose it."""
+        if len(found := self[self.index.isin([row])]) != 1:
+            raise ValueError(f"the table has {len(found)} rows with the label {row!r}; give one from its index")
+        return _priced(found._certified()[0], runs, paid)
 
     def plot_bound(self, option: str | None = None, column: str = "bound") -> "Figure":
         """Draw `bound`, or another column, against an option of the grid, which by default is its first."""
@@ -101,7 +149,7 @@ class SweepTable(pd.DataFrame):
         write_labels(keys, text, "key", columns)
         return text.getvalue().encode(errors="backslashreplace")
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #202a60de
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #8f861a63
 def _column(name: str, values: list[Any]) -> "pd.Series[Any]":
     present = [each for each in values if each is not None]
     whole = all(type(each) is int for each in present) and bool(present or name in _COUNTS)
@@ -113,14 +161,15 @@ def _column(name: str, values: list[Any]) -> "pd.Series[Any]":
 
 def sweep_table(results: Sequence[Result], folder: SweepFolder) -> SweepTable:
     """The table of these results, whose picks pay for all that the folder lists."""
-    rows, picks, runs, confidence = [], {}, folder.runs, folder.confidence
+    rows, picks, runs, confidences = [], {}, folder.runs, folder.confidences
     for each in results:
         point = each.point
         row = point.shown | {"seconds": each.seconds, "failure": each.failure, "key": point.key}
         if (record := each.record) is not None:
             run = row["run"] = None if (place := folder.place(point)) is None else str(place)
-            about = doubts_of(record), runs - len(results)
-            picks[point.key] = Pick(point.title, point.options, run, record.certificate, runs, confidence, *about)
+            about = doubts_of(record), runs - len(results), tuple(limits(record)), record.facts.tradeoffs
+            own = record.certificate if record.facts.grouping is None else record.certificate.about_groups()
+            picks[point.key] = Pick(point.title, point.options, run, own, runs, confidences, *about)
             row |= _cells(record, picks[point.key])
         rows.append(row)
     grid = list(dict.fromkeys(name for each in results for name in each.point.shown))
@@ -129,11 +178,11 @@ def sweep_table(results: Sequence[Result], folder: SweepFolder) -> SweepTable:
     table._picks, table._grid = picks, grid
     return table
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #bfd6099d
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #d8d40820
 def _plot(table: SweepTable, option: str, column: str, others: Sequence[str]) -> "Figure":
     from wide_stoch_pac.report.plots import _new_figure
 
-    pick, done = table.best(), table[table[column].notna()]
+    picks, done = table._certified(), table[table[column].notna()]
     values = list(dict.fromkeys(done[option]))
     numeric = all(isinstance(each, Real) and not isinstance(each, bool) and each == each for each in values)
     names = list(dict.fromkeys(map(str, values)))
@@ -148,8 +197,9 @@ def _plot(table: SweepTable, option: str, column: str, others: Sequence[str]) ->
         (line,) = ax.plot(middle.index, middle.to_numpy(), label=title or "median", **style)
         ax.scatter(own["x"], own["y"], s=16, color=line.get_color(), alpha=0.6)
     if column in ("bound", "bound_if_picked"):
-        label = f"the best, paid for: {round_up(pick.bound)}"
-        ax.axhline(pick.bound, color="#555555", linestyle="--", linewidth=1, label=label)
+        lowest = min(each.bound for each in picks)
+        label = f"the lowest, paid for: {round_up(lowest)}"
+        ax.axhline(lowest, color="#555555", linestyle="--", linewidth=1, label=label)
     if numeric and places and 0 < 10 * min(places) <= max(places):
         ax.set_xscale("log")
     if not numeric or len(names) <= 12:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #2e3ce062
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #62fb1b99
 import os
 import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,10 @@ from typing import Any
 import torch
 from joblib import Parallel, cpu_count, delayed
 from joblib.externals.loky.process_executor import TerminatedWorkerError
+from joblib.parallel import LokyBackend, MultiprocessingBackend
 from threadpoolctl import threadpool_limits
+
+from .sweep_transport import Parcel, packed
 
 # %% ../../nbs/4_library/fitting/sweep_workers.ipynb #815834f2
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class _ProcessSettings:
 
 _PROCESS = _ProcessSettings()
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #95aae59c
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #2b5dc343
 @dataclass(frozen=True, eq=False, repr=False)
 class Job:
     """`work(shared, item)` for each of the `items`, on this many `threads`, or on all if that is None."""
@@ -111,8 +114,12 @@ class Job:
     caller: int = field(default_factory=os.getpid)
 
 
-def do_item(job: Job, index: int) -> Outcome:
+def do_item(sent: Job | Parcel, index: int) -> Outcome:
     """What a worker runs."""
+    try:
+        job = sent.open() if isinstance(sent, Parcel) else sent
+    except Exception as caught:  # such as a module that the worker cannot import
+        return Outcome(index, failure=failure_of(caught))
     with suppress(OSError):
         os.chdir(job.directory or os.curdir)
     value, error, start, raised = None, None, time.perf_counter(), list[str]()
@@ -127,7 +134,7 @@ def do_item(job: Job, index: int) -> Outcome:
     failure = None if error is None else failure_of(error)
     return Outcome(index, value, failure, time.perf_counter() - start, tuple(dict.fromkeys(raised)), error=error)
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #8af00bce
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #6a1fc6c1
 @dataclass(frozen=True)
 class Workers:
     """A backend of joblib, which works on `count` items at once."""
@@ -144,22 +151,35 @@ class Workers:
         """An equal share of the cores."""
         return max(1, int(cpu_count(only_physical_cores=True)) // max(1, min(self.count, items)))
 
-    def attempt(self, job: Job, indices: Sequence[int]) -> Iterator[Outcome]:
+    def sending(self, job: Job) -> AbstractContextManager[Job | Parcel]:
+        """The job in the form that `attempt` takes."""
+        if self.is_caller or getattr(self.backend, "uses_threads", False):
+            return nullcontext(job)
+        return packed(job, local=isinstance(self.backend, LokyBackend | MultiprocessingBackend))
+
+    def attempt(self, job: Any, indices: Sequence[int]) -> Iterator[Outcome]:
         """Outcomes as they come. If a worker dies, some of the items have none."""
         calls = [delayed(do_item)(job, index) for index in indices]
         if not self.backend.supports_return_generator:  # multiprocessing's pool, which answers all at once
             for start in range(0, len(calls), self.count):
-                yield from Parallel(self.count, mmap_mode="c")(calls[start : start + self.count])
+                yield from Parallel(self.count)(calls[start : start + self.count])
             return
         with suppress(TerminatedWorkerError):
-            yield from Parallel(self.count, return_as="generator_unordered", batch_size=1, mmap_mode="c")(calls)
+            yield from Parallel(self.count, return_as="generator_unordered", batch_size=1)(calls)
 
-# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #9d575783
+# %% ../../nbs/4_library/fitting/sweep_workers.ipynb #ba984050
 _DIED = "its worker died, perhaps for lack of memory"
 
 
-def run_each(workers: Workers, job: Job, indices: Sequence[int]) -> Iterator[Outcome]:
-    """One outcome for each of these items."""
+def run_each(workers: Workers, job: Job, *waves: Sequence[int]) -> Generator[Outcome]:
+    """One outcome for each of these items. A wave of them begins when the last has ended."""
+    if any(waves):
+        with workers.sending(job) as sent:
+            for indices in waves:
+                yield from _until_done(workers, sent, indices)
+
+
+def _until_done(workers: Workers, job: Job | Parcel, indices: Sequence[int]) -> Iterator[Outcome]:
     left, losses = dict.fromkeys(indices), Counter[int]()
     while left:
         together = [index for index in left if losses[index] < 2]
