@@ -237,6 +237,8 @@ def test_keys_tell_apart_what_a_saved_run_calls_custom(tmp_path):
     assert key(model=nn.Linear(3, 2)) == key(model=nn.Linear(3, 2)) != key(model=nn.Linear(3, 2, bias=False))
     assert key(model=nn.Linear(3, 2), pretrained=True) != key(model=nn.Linear(3, 2), pretrained=True)
     assert key(model=defined("x.relu()")) == key(model=defined("x.relu()")) != key(model=defined("x.tanh()"))
+    named = [eval("lambda t: t.x", {"__name__": "mine", "x": x}) for x in (1, 2)]  # an attribute is no variable
+    assert key(activation=named[0]) == key(activation=named[1])
     assert key(groups=np.arange(4)) != key(groups=np.arange(4) // 2) and key(cache="here") == key()
     digests = set()
     for content in (b"one", b"two"):

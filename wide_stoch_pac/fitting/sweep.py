@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #eece4bb8
+# %% ../../nbs/4_library/fitting/sweep.ipynb #12bc5f20
 import json
 import os
 import secrets
@@ -41,7 +41,6 @@ from .sweep_workers import Job, Outcome, Workers, files_under, run_each
 from ..guarantees import Guarantee
 from ..network.modules.memory import listed_weights
 from ..saved.opening import RECORD_FILE
-from ..saved.record import Record
 from ..tables.messages import option_style
 
 if TYPE_CHECKING:  # a worker does without pandas
@@ -165,15 +164,14 @@ def _outcomes(shared: Shared, points: Sequence[Point], workers: Workers, threads
     items = [(_with_absolute_cache(point), _arrays_digest(point.options)) for point in points]
     return run_each(workers, Job(_fit_one, shared, items, threads), *_waves(points))
 
-# %% ../../nbs/4_library/fitting/sweep.ipynb #3f835c40
+# %% ../../nbs/4_library/fitting/sweep.ipynb #a1d70044
 def _kept(folder: SweepFolder, point: Point, outcome: Outcome) -> "Result":
     from wide_stoch_pac.fitting.sweep_table import Result
 
     if outcome.failure is not None:
         return Result(point, None, outcome.seconds, outcome.failure)
     files, reusable = outcome.value
-    folder.keep(point, saved := json.loads(files[RECORD_FILE]), files, outcome.seconds, reusable)
-    return Result(point, Record.from_json(saved), outcome.seconds)
+    return Result(point, folder.keep(point, files, outcome.seconds, reusable), outcome.seconds)
 
 
 def run_sweep(

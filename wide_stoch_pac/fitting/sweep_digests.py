@@ -29,7 +29,7 @@ from ..data.inputs import is_frame
 from ..data.texts import FILE
 from ..pictures.collection import Pictures
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #e4805663
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #504ab8f5
 class _Opaque(Exception):
     """What a value holds or does cannot be told."""
 
@@ -45,13 +45,13 @@ def _is_installed(module: str | None) -> bool:
     )
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _globals_of(code: CodeType) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return own.union(*(_globals_of(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def _parts_of_code(code: CodeType) -> Iterator[object]:
-    looks_up = {"globals", "exec"}.intersection(code.co_names)
-    if looks_up or any(each.opname == "IMPORT_NAME" for each in dis.get_instructions(code)):
+    if any(each.opname == "IMPORT_NAME" or each.argval in ("globals", "exec") for each in dis.get_instructions(code)):
         raise _Opaque
     yield from (code.co_code, code.co_consts, code.co_names, code.co_varnames, code.co_exceptiontable)
 
@@ -64,7 +64,7 @@ def _parts_of_function(function: FunctionType) -> Iterator[object]:
     if _is_installed(function.__module__):
         yield function.__module__, function.__qualname__
     else:
-        names = sorted(_names_in(function.__code__))
+        names = sorted(_globals_of(function.__code__))
         yield function.__code__, {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #c79f9a42
+# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #b50c044b
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from ..base.checks import warn
 from ..base.files import check_writable, is_system_file, remove_drafts, reserving, write_file, write_folder
 from .sweep_grid import Point
 from ..saved.checksums import check_checksums, json_checksum
+from ..saved.opening import RECORD_FILE
 from ..saved.record import Record
 from ..saved.storage import read_record
 
@@ -50,7 +52,7 @@ def _read_listing(file: Path) -> _Listing:
             return listing
     raise ValueError(f"{file} is damaged or from a newer release, so its runs cannot be counted; choose another folder")
 
-# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #0073c92f
+# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #69e83e27
 class SweepFolder:
     """The runs of every sweep into one folder. With no `path`, nothing is kept."""
 
@@ -81,10 +83,9 @@ class SweepFolder:
     def place(self, point: Point) -> Path | None:
         return None if self.path is None else self.path / self._listing.runs[point.key].folder
 
-    def keep(
-        self, point: Point, saved: Mapping[str, object], files: Mapping[str, bytes], seconds: float | None, reusable: bool
-    ) -> None:
-        """Save a run, whose certificate.json holds `saved`."""
+    def keep(self, point: Point, files: Mapping[str, bytes], seconds: float | None, reusable: bool) -> Record:
+        """Save a run's files, and give its record."""
+        saved = json.loads(files[RECORD_FILE])
         entry = self._listing.runs[point.key]
         entry.certificates, entry.seconds = [*entry.certificates, json_checksum(saved)], seconds
         entry.reusable = reusable
@@ -92,6 +93,7 @@ class SweepFolder:
         if (place := self.place(point)) is not None:
             write_folder(place, files, overwrite=True)
             remove_drafts(place)
+        return Record.from_json(saved)
 
     def finished(self, point: Point) -> tuple[Record, float | None] | None:
         """The record and the time of a run that is here, whole and unchanged."""
