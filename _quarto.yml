@@ -370,6 +370,7 @@ website:
               - 4_library/fitting/sweep_picking.ipynb
               - 4_library/fitting/sweep_table.ipynb
               - 4_library/fitting/sweep_workers.ipynb
+              - 4_library/fitting/sweep_transport.ipynb
           - section: Experiments
             contents:
               - 4_library/experiments/rows.ipynb
