@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #0b2e91ba
+# %% ../../nbs/4_library/training/fast_loss.ipynb #63a9cf06
 import math
 from functools import cache
 from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from wide_stoch_pac.base.checks import warn
@@ -18,70 +20,89 @@ from wide_stoch_pac.base.runtime import normal_like, own_settings
 from wide_stoch_pac.network.moments import normal_cdf
 from wide_stoch_pac.training.multiclass_loss import cholesky_error
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #d7160d77
-def _factorise(S: Tensor) -> Tensor:
-    """The Cholesky factors of S, of shape (q, q, b), which is overwritten. They hold NaN where there is none."""
-    for j in range(len(S)):
-        below = S[j:, j].mul_(S[j, j].rsqrt())[1:]
-        S[j + 1 :, j + 1 :].addcmul_(below[:, None], below, value=-1)
-    return S
+# %% ../../nbs/4_library/training/fast_loss.ipynb #37e8291b
+_Array = NDArray[np.floating[Any]]
 
 
-def _gradient_by_covariance(A: Tensor, G: Tensor) -> Tensor:
+def _factorise(Q: _Array) -> _Array:
+    """The Cholesky factors of Q, of shape (q, q, b). They hold NaN where there is none."""
+    A = np.zeros_like(Q)
+    for j in range(len(Q)):
+        column = Q[j:, j] - np.einsum("ikb,kb->ib", A[j:, :j], A[j, :j])
+        A[j:, j] = column / np.sqrt(column[0])
+    return A
+
+
+def _gradient_by_covariance(A: _Array, G: _Array) -> _Array:
     """From the gradient G by the factors A, which is overwritten, the symmetric gradient by what they factorise."""
-    for j, half_inverse in reversed(list(enumerate(0.5 / A.diagonal().T))):
-        below = A[j + 1 :, j]
-        G[j, j + 1 :] = half = G[j + 1 :, j].sub_((G[j + 1 :, j + 1 :] * below).sum(1), alpha=2).mul_(half_inverse)
-        G[j, j].sub_((half * below).sum(0), alpha=2).mul_(half_inverse)
+    for j in reversed(range(len(A))):
+        below, rest = A[j + 1 :, j], G[j + 1 :, j + 1 :]
+        G[j, j + 1 :] = G[j + 1 :, j] = half = (G[j + 1 :, j] / 2 - np.einsum("ikb,kb->ib", rest, below)) / A[j, j]
+        G[j, j] = (G[j, j] / 2 - np.einsum("kb,kb->b", half, below)) / A[j, j]
     return G
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #41c8cfb6
-class _Estimate(torch.autograd.Function):
-    """The mean of Φ(max X̃), for M, Q and ζ of shapes (q, b), (q, q, b) and (q − 1, samples, b)."""
+# %% ../../nbs/4_library/training/fast_loss.ipynb #45e350cf
+def _places(labels: NDArray[np.int64], q: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each entry of the rearranged M and Q, its place in the flattened original."""
+    order, examples = (np.arange(q)[:, None] + 1 + np.arange(q)) % q, np.arange(len(labels))
+    return order.take(labels, 1) + q * examples, (q * order[:, None] + order).take(labels, 2) + q * q * examples
 
+
+def _put_back(values: _Array, places: NDArray[np.int64]) -> Tensor:
+    original = np.empty(values.size, values.dtype)
+    original[places.ravel()] = values.ravel()
+    return torch.from_numpy(original).view(-1, *values.shape[:-1])
+
+# %% ../../nbs/4_library/training/fast_loss.ipynb #a1b1910a
+def _margins(M: _Array, A: _Array, zeta: _Array) -> tuple[_Array, NDArray[np.bool_]]:
+    """max X̃ for each sample, and which rival gave it. ζ has the shape (q − 1, samples, b)."""
+    Z = np.empty((len(A), *zeta.shape[1:]), A.dtype)
+    for k, row in enumerate(A[:, :-1]):
+        np.einsum("jb,jsb->sb", row[: k + 1], zeta[: k + 1], out=Z[k])
+    Z += M[:, None]
+    best = Z[:-1].max(0)
+    return (best - Z[-1]) / A[-1, -1], best == Z[:-1]
+
+
+def _gradients(A: _Array, zeta: _Array, X: _Array, is_best: NDArray[np.bool_], by_error: _Array) -> tuple[_Array, ...]:
+    """By M and by Q."""
+    density = np.exp(-np.minimum(X * X, 64) / 2) / math.sqrt(2 * math.pi)  # farther tails would breed slow denormals
+    slope, by_M, by_A = density * (by_error / (A[-1, -1] * len(X))), np.empty_like(A[0]), np.zeros_like(A)
+    for k, by_Z in enumerate([*(is_best * slope), -slope]):
+        by_M[k] = by_Z.sum(0)
+        np.einsum("sb,jsb->jb", by_Z, zeta[: k + 1], out=by_A[k, :-1][: k + 1])
+    by_A[-1, -1] = -(slope * X).sum(0)
+    return by_M, _gradient_by_covariance(A, by_A)
+
+# %% ../../nbs/4_library/training/fast_loss.ipynb #036a620f
+class _Estimate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, M: Tensor, Q: Tensor, zeta: Tensor) -> Tensor:
-        A, Z = _factorise(Q.clone()), M[:, None].repeat(1, zeta.shape[1], 1)
-        for j, normals in enumerate(zeta):
-            Z[j:].addcmul_(A[j:, j, None], normals)
-        best = Z[:-1].amax(0)
-        X = (best - Z[-1]).div_(A[-1, -1])
-        ctx.save_for_backward(A, Z, best, X, zeta)
-        return normal_cdf(X).mean(0)
+    def forward(ctx: Any, means: Tensor, covariances: Tensor, labels: Tensor, normals: Tensor) -> Tensor:
+        q, zeta = means.shape[1], np.ascontiguousarray(normals.numpy().transpose(1, 2, 0))
+        ctx.places = _places(labels.numpy(), q)
+        M, Q = (part.numpy().take(places) for part, places in zip((means, covariances), ctx.places, strict=True))
+        with np.errstate(all="ignore"):
+            size = (variances := np.einsum("iib->ib", Q)).mean(0)
+            variances += np.where(certain := size == 0, 1, 8 * q * np.finfo(Q.dtype).eps * size)
+            X, is_best = _margins(M, A := _factorise(Q), zeta)
+            error = np.where(certain, M[:-1].max(0) >= M[-1], normal_cdf(torch.from_numpy(X)).numpy().mean(0))
+            error[~np.isfinite(size + M.sum(0))] = np.nan
+        ctx.arrays, ctx.random = (A, zeta, X, is_best), ~certain
+        return torch.from_numpy(error)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, by_error: Tensor) -> tuple[Tensor, Tensor, None]:
-        A, Z, best, X, zeta = ctx.saved_tensors
-        density = X.square().mul_(-0.5).exp_().masked_fill_(X.abs() > 8, 0)  # the rest would breed slow denormals
-        slope = density.mul_(by_error / (A[-1, -1] * len(X) * math.sqrt(2 * math.pi)))
-        by_Z, by_A = (Z - best).sign_().add_(1).mul_(slope), torch.zeros_like(A)
-        by_Z[-1], by_A[-1, -1] = -slope, -(slope * X).sum(0)
-        for j, normals in enumerate(zeta):
-            by_A[j:, j] = (by_Z[j:] * normals).sum(1)
-        return by_Z.sum(1), _gradient_by_covariance(A, by_A), None
-
-# %% ../../nbs/4_library/training/fast_loss.ipynb #87b91e00
-@cache
-@own_settings()
-def _rotations(q: int) -> tuple[Tensor, Tensor]:
-    """For each label, the classes in the order that puts it last, and the entries of Q in that order."""
-    order = (torch.arange(q)[:, None] + 1 + torch.arange(q)) % q
-    return order, (order[:, :, None] * q + order[:, None]).view(q, q * q)
+    def backward(ctx: Any, by_error: Tensor) -> Any:
+        A, zeta, X, is_best = ctx.arrays
+        with np.errstate(all="ignore"):
+            gradients = _gradients(A, zeta, X, is_best, by_error.numpy() * ctx.random)
+        return *map(_put_back, gradients, ctx.places), None, None
 
 
 def _batch_last_error(M: Tensor, Q: Tensor, labels: Tensor, samples: int, generator: torch.Generator | None) -> Tensor:
-    (b, q), (order, pairs) = M.shape, (each.index_select(0, labels) for each in _rotations(M.shape[1]))
-    zeta = normal_like(M, generator, b, (q - 1) * samples).T.contiguous().view(q - 1, samples, b)
-    M, Q = M.gather(1, order).T.contiguous(), Q.flatten(1).gather(1, pairs).T.contiguous().view(q, q, b)
-    with torch.no_grad():
-        size = Q.diagonal().mean(1)
-        Q.diagonal().T.add_((8 * q * torch.finfo(Q.dtype).eps * size).masked_fill_(size == 0, 1))
-        beaten = (M[:-1].amax(0) >= M[-1]).to(M.dtype)
-    error = torch.where(size == 0, beaten, cast(Tensor, _Estimate.apply(M, Q, zeta)))
-    return error.where((size + M.sum(0)).isfinite(), torch.nan)
+    return cast(Tensor, _Estimate.apply(M, Q, labels, normal_like(M, generator, len(M), M.shape[1] - 1, samples)))
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #79bd8ba6
+# %% ../../nbs/4_library/training/fast_loss.ipynb #baf947af
 @cache
 @own_settings()
 def _agrees_with_chapter() -> bool:
@@ -95,5 +116,5 @@ def _agrees_with_chapter() -> bool:
 
 def fast_error(M: Tensor, Q: Tensor, labels: Tensor, samples: int, generator: torch.Generator | None) -> Tensor:
     """What `cholesky_error` returns."""
-    error = _batch_last_error if M.is_cpu and _agrees_with_chapter() else cholesky_error
-    return error(M, Q, labels, samples, generator)
+    fast = M.is_cpu and M.dtype == Q.dtype and _agrees_with_chapter()
+    return (_batch_last_error if fast else cholesky_error)(M, Q, labels, samples, generator)

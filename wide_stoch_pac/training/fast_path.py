@@ -51,7 +51,22 @@ def systematic_sample(importance: Tensor, count: int, generator: torch.Generator
     rows = torch.searchsorted(ends, points).clamp_(max=len(ends) - 1)
     return rows, (spacing / length[rows])[:, None]
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #aafc35ba
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #a69c6672
+def _by_thread(rows: Tensor) -> Tensor:
+    return rows.unflatten(0, (math.gcd(len(rows), torch.get_num_threads() if rows.is_cpu else 1), -1))
+
+
+def _sums_over_nodes(nodes: Tensor, weights: Tensor) -> Tensor:
+    """nodes @ weights.T"""
+    blocks = _by_thread(nodes)
+    return torch.bmm(weights.expand(len(blocks), -1, -1), blocks.mT).mT.flatten(0, 1)
+
+
+def _sums_over_rows(by: Tensor, nodes: Tensor) -> Tensor:
+    """by.T @ nodes"""
+    return torch.bmm(_by_thread(by).mT, _by_thread(nodes)).sum(0)
+
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #01fb002e
 def kept_rows(batch: int) -> int:
     """How many rows of a batch the backward product takes."""
     return min(batch, max(256, batch // 4))
@@ -67,12 +82,12 @@ class _HiddenSums(torch.autograd.Function):
         Phi, E1, V, sum_E2 = doubled_moments(_product(x, incoming.T))
         ctx.save_for_backward(x, outgoing, table, Phi, E1, V)
         ctx.generator = generator
-        return (outgoing @ E1.T).T / 2, (table @ V.T).T / 2, sum_E2 / 2
+        return _sums_over_nodes(E1, outgoing) / 2, _sums_over_nodes(V, table) / 2, sum_E2 / 2
 
     @staticmethod
     def backward(ctx: Any, by_mean: Tensor, by_shared: Tensor, by_own: Tensor) -> Any:
         x, outgoing, table, Phi, E1, V = ctx.saved_tensors
-        by_outgoing, by_table = (by_mean.T / 2) @ E1, (by_shared.T / 2) @ V
+        by_outgoing, by_table = _sums_over_rows(by_mean / 2, E1), _sums_over_rows(by_shared / 2, V)
         if ctx.generator is not None and kept_rows(len(x)) < len(x):
             rows, weights = systematic_sample(by_mean.norm(dim=1), kept_rows(len(x)), ctx.generator)
             x, Phi, E1 = (part.index_select(0, rows) for part in (x, Phi, E1))
