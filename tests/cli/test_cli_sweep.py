@@ -25,7 +25,8 @@ def test_a_sweep_reads_and_trains_as_train_does_and_carries_on(cli, plants):
     assert load(table.run[2]).to_json()["data"] == trained["data"] and table.kl[2] == pytest.approx(trained["kl"], 1e-3)
     assert cli("verify", table.run[2], "--data", "plants.csv", "--draws", 300)[0] == 0
 
-    status, out, err = cli("sweep", *flags, "--grid", "width=4", "--lr", 0.1, "--csv")
+    status, out, err = cli("sweep", *flags, "--grid", "width=4", "--lr", 0.1, "--csv", "--runs", 50)
+    assert "K = 50" in err
     assert status == 0 and "from the folder" in err and pd.read_csv(io.StringIO(out)).K_if_picked.tolist() == [4]
 
 

@@ -103,6 +103,7 @@ def test_a_folder_is_never_reused_for_other_data_or_options(tmp_path):
         second = run(epochs=3)
     assert second.run[0] != first.run[0] and (second.best().runs, second.best().confidence) == (2, 0.9325)
     assert "mean over the 2 runs" in repr(second.best()) and second.best(runs=5).confidence == 0.913
+    assert (first.best().runs, first.best().confidence) == (2, 0.9325) and first.best().bound > first.bound[0]
     for x, y in ((X + 1e-6, Y), (X, Y[::-1])):
         with pytest.raises(FileExistsError, match="other data"):
             run(x, y)
@@ -131,6 +132,16 @@ def test_a_run_leaves_the_users_modules_as_their_keys_know_them():
     first = sweep(X, Y, grid={"pretrained": [False, True]}, **options)
     assert first.failure.isna().all()
     assert [point.key for point in grid_points({"pretrained": [False, True]}, options)] == first.key.tolist()
+
+
+def test_paying_for_more_runs_than_were_made_shares_the_sampling_among_them_all():
+    table = sweep(X, Y, grid={"seed": [0]}, width=4, prior_candidates=100, **SMALL)
+    assert table.best(paid=100).bound == replace(table.best().own, delta_prime=0.01 / 100).bound
+
+
+def test_a_wrapper_is_known_by_its_own_code():
+    wrappers = [functools.wraps(nn.functional.relu)(each) for each in (lambda t: t.relu(), lambda t: t.cos())]
+    assert len(set(map(content_digest, wrappers))) == 2
 
 
 def test_failures_stop_nothing_and_are_paid_for():
@@ -285,7 +296,7 @@ def test_the_best_regression_has_the_narrowest_intervals():
     assert widths[1] < widths[0] and table.best().options["prior_epochs"] == 40
     table._picks[table.key[0]].__dict__["statements"] = (replace(table.pick(0).statements[0], bound=0.0),)
     assert table.best().options["prior_epochs"] == 40  # even if the other has the lower bound
-    assert f"mean width was {widths[1]:.4g}" in said(table.best()) and "best(paid=2)" in said(table.best())
+    assert f"mean width was {widths[1]:.4g}" in said(table.best()) and "pick with paid=2" in said(table.best())
 
     paid = table.best(paid=2)
     assert 2 * paid.prior_candidates == 2 * paid.own.prior_candidates == table.best().prior_candidates

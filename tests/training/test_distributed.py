@@ -50,7 +50,7 @@ def test_two_processes_train_as_one_would(tmp_path):
     assert bound == other_bound < 0.4
 
     for each in found:  # of a prior whose rows each process knew only in part
-        assert each["doubts"] == [["processes"], []] and "the prior has seen" in each["refusal"]
+        assert each["doubts"] == [["processes"], [], ["processes"]] and "the prior has seen" in each["refusal"]
 
 
 @pytest.mark.parametrize(

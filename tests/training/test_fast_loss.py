@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from wide_stoch_pac import PacBayesLoss, StochasticNet
 from wide_stoch_pac.training import fast_loss, multiclass_loss
 from wide_stoch_pac.training.fast_loss import fast_error
 from wide_stoch_pac.training.multiclass_loss import cholesky_error
@@ -49,3 +50,19 @@ def test_a_changed_formula_reaches_training(monkeypatch):
     monkeypatch.setattr(multiclass_loss, "error_estimates", lambda *arguments: 0.999 * formula(*arguments))
     with pytest.warns(UserWarning, match="disagrees with App. B's formula"):
         assert torch.equal(estimate(fast_error, M, torch.eye(3)), estimate(cholesky_error, M, torch.eye(3)))
+
+
+def test_tied_rivals_share_their_gradient():
+    means = torch.full((3, 3), 100.0, requires_grad=True)  # beside which the noise is rounded away
+    (gradient,) = torch.autograd.grad(estimate(fast_error, means, 1e-12 * torch.eye(3)).sum(), means)
+    assert gradient.abs().min() > 1 and gradient.sum(1).abs().max() < 1e-5 * gradient.abs().max()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_callers_autocast_changes_no_gradient(classes):
+    net, found = StochasticNet(3, 8, classes), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", enabled=enabled):
+            bound = PacBayesLoss(net, 100)(torch.eye(3), LABELS % classes, torch.Generator().manual_seed(0))
+        found.append(torch.autograd.grad(bound, list(net.parameters())))
+    torch.testing.assert_close(*found)

@@ -95,8 +95,10 @@ def work(rank, folder):
         found["doubts"].append([doubt.topic for doubt in certify(learnt, X[80:], Y[80:], draws=100).doubts])
     theirs = slice(30, None) if rank == 0 else slice(0, 30)
     found["refusal"] = refusal(learnt, X[theirs], Y[theirs])
-    torch.save(found, folder / f"{rank}.pt")
     distributed.destroy_process_group()
+    freeze_prior(net, x)
+    found["doubts"].append([doubt.topic for doubt in certify(net, X[80:], Y[80:], draws=100).doubts])
+    torch.save(found, folder / f"{rank}.pt")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def record_seen_rows(net: Model, *forms: Examples) -> None:
         seen = seen.adding(np.concatenate(hash_variants(x)), math.prod(x.shape[1:]))
     net.provenance = replace(net.provenance, seen=seen)
 
-# %% ../../nbs/4_library/certification/leakage.ipynb #48b5adad
+# %% ../../nbs/4_library/certification/leakage.ipynb #07841ab0
 _UNPOOLED = Doubt(
     "processes",
     "several processes were running, and the prior recorded the rows of only one",
@@ -54,17 +54,17 @@ _UNPOOLED = Doubt(
 )
 
 
-def _across_processes(provenance: Provenance, group: "distributed.ProcessGroup | None") -> Provenance:
+def _across_processes(provenance: Provenance, group: "distributed.ProcessGroup | None", shared: bool) -> Provenance:
     doubts, seen = tuple(each for each in provenance.doubts if each.topic != _UNPOOLED.topic), provenance.seen
     if group is None:
         several = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-        return replace(provenance, doubts=(*doubts, suspect(_UNPOOLED))) if several else provenance
+        return replace(provenance, doubts=(*doubts, suspect(_UNPOOLED))) if shared or several else provenance
     distributed.all_gather_object(records := [seen] * distributed.get_world_size(group), seen, group=group)
     for record in records:
         seen = seen.adding(record.hashes, *record.widths)
     return replace(provenance, seen=seen, doubts=doubts)
 
-# %% ../../nbs/4_library/certification/leakage.ipynb #986fbe27
+# %% ../../nbs/4_library/certification/leakage.ipynb #9ebadd20
 def _without_one_column(rows: Examples) -> Iterator[Examples]:
     columns = np.arange(rows.shape[1])
     for extra in columns if len(columns) <= 64 else columns[[0, -1]]:
@@ -91,7 +91,8 @@ def freeze_prior(net: StochasticNet | ModuleNet, seen: Any, *, group: "distribut
         raise ValueError("a shaped posterior cannot become a prior, whose weights are independent")
     for part in parts:
         part.prior_mean, part.prior_std = part.mean.detach().clone(), part.std.detach().abs()
-    net.seal(_across_processes(replace(net.provenance, recipe=net.provenance.recipe.learnt(), seen=memory), group))
+    own = replace(net.provenance, recipe=net.provenance.recipe.learnt(), seen=memory)
+    net.seal(_across_processes(own, group, net.shared_by_processes))
 
 
 _Net = TypeVar("_Net", bound=Model)

@@ -61,7 +61,7 @@ def _add_printing(parser: argparse.ArgumentParser) -> None:
     add("--technical", action="store_true", help="add the terms of the bound to the summary")
     add("--json", action="store_true", help="print certificate.json and nothing else")
 
-# %% ../../nbs/4_library/cli/flags.ipynb #7b36f4d7
+# %% ../../nbs/4_library/cli/flags.ipynb #7f740a99
 def _add_usual(parser: argparse.ArgumentParser, **meanings: str) -> Any:
     folders = "a folder with x.npy and y.npy, one of IDX files, or one with a sub-folder of pictures for each class"
     sources = f"binary-mnist, mnist, fashion-mnist, cifar-10, cifar-100, toy, {_TABLES}, an .npz file, {folders}"
@@ -102,6 +102,8 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=int, metavar="N", help="how many runs to make at once, or -1 for every core [default: 1]")
     add("--threads", type=whole, default=1, metavar="N", help="threads for each run [default: 1]")
     add("--scheduler", metavar="ADDRESS", help="make the runs on the workers of this Dask scheduler")
+    add("--runs", type=whole, metavar="N", help="the runs that you might have tried, if results guided the grid")
+    add("--paid", type=whole, default=1, metavar="N", help="the factor of --prior-candidates that pays for the pick")
     add("--plot", metavar="FILE", help="also draw the bound against the first --grid, in a .png, .pdf or .svg file")
     add("--csv", action="store_true", help="print the whole table as CSV, and nothing else")
     _add_usual(parser, prior_candidates="K for any choice made before this sweep, which counts its own runs")

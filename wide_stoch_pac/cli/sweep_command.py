@@ -66,7 +66,7 @@ def _cluster(address: str | None) -> Iterator[None]:
         with parallel_config(backend="dask"):
             yield
 
-# %% ../../nbs/4_library/cli/sweep_command.ipynb #2313ebcb
+# %% ../../nbs/4_library/cli/sweep_command.ipynb #1e953782
 def _as_text(table: SweepTable) -> str:
     forms = {"bound": round_up, "bound_if_picked": round_up, "loss": "{:.4f}".format}
     forms |= {str(name): "{:.4g}".format for name in table if str(name).startswith("measured ")}
@@ -84,7 +84,7 @@ def _show(args: Namespace, table: SweepTable, figure: Path | None) -> None:
     print(table._as_csv().decode() if args.csv else _as_text(table) + "\n", end="" if args.csv else "\n")
     if table["failure"].notna().all():
         raise ValueError(f"every run failed, the first with {table['failure'].iloc[0]}")
-    best = table.best()
+    best = table.best(args.runs, paid=args.paid)
     (say if args.csv else print)(repr(best))
     say(f"That run is in {best.run}, and the whole table in {Path(args.out, 'sweep.csv')}.")
     if figure is not None:

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Examples', 'is_frame', 'take', 'as_examples']
 
-# %% ../../nbs/4_library/data/inputs.ipynb #73c7c952
+# %% ../../nbs/4_library/data/inputs.ipynb #401d56a5
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor

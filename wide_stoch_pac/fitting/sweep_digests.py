@@ -29,7 +29,7 @@ from ..data.inputs import is_frame
 from ..data.texts import FILE
 from ..pictures.collection import Pictures
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #504ab8f5
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #857da2ae
 class _Opaque(Exception):
     """What a value holds or does cannot be told."""
 
@@ -61,7 +61,7 @@ def _parts_of_function(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that has no value yet
             yield cell.cell_contents
-    if _is_installed(function.__module__):
+    if _is_installed(function.__globals__.get("__name__")):  # its __module__ may be copied from what it wraps
         yield function.__module__, function.__qualname__
     else:
         names = sorted(_globals_of(function.__code__))

@@ -52,12 +52,19 @@ def _read_listing(file: Path) -> _Listing:
             return listing
     raise ValueError(f"{file} is damaged or from a newer release, so its runs cannot be counted; choose another folder")
 
-# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #69e83e27
+# %% ../../nbs/4_library/fitting/sweep_folder.ipynb #5e708f24
 class SweepFolder:
     """The runs of every sweep into one folder. With no `path`, nothing is kept."""
 
     def __init__(self, path: Path | None, listing: _Listing) -> None:
-        self.path, self._listing = path, listing
+        self.path, self._listing, self._absolute = path, listing, path and path.absolute()
+
+    def reread(self) -> "SweepFolder":
+        """The folder with what later sweeps have added to it. If it has gone, or begun afresh, it is as it was."""
+        if self._absolute is None or not (file := self._absolute / _LIST).exists():
+            return self
+        later = SweepFolder(self._absolute, _read_listing(file))
+        return later if later._listing.data == self._listing.data and later.runs > self.runs else self
 
     def _write(self) -> None:
         if self.path is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #72fa77b4
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #58ff8dfd
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -24,11 +24,12 @@ from ..bounds.statements import OWN_INEQUALITY, BaseCertificate, Statement, new_
 from ..guarantees.certificate import FixedGuarantees
 from ..guarantees.thresholds import Tradeoff
 from ..guarantees.wording import promises, shortfall_sentences, statements_frame
+from ..tables.messages import option
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #46b9a760
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #8f734350
 def _with_allowed_count(certificate: FixedGuarantees, claim: Statement) -> Statement:
     if claim.role not in ("target", "implied") or claim.count is None or not claim.rows:
         return claim
@@ -37,7 +38,7 @@ def _with_allowed_count(certificate: FixedGuarantees, claim: Statement) -> State
 
 
 def _owed(certificate: BaseCertificate, runs: int, paid: int) -> int:
-    return -(-certificate.prior_candidates * max(runs, paid) // paid)
+    return -(-certificate.prior_candidates * runs // paid)
 
 
 def picked_from(
@@ -47,7 +48,7 @@ def picked_from(
 
     Only an `inequality` of the user's need be given.
     """
-    k = _owed(certificate, runs, paid)
+    k = _owed(certificate, runs := max(runs, paid), paid)
     if isinstance(certificate, Certificate):
         own = replace(
             certificate.with_inequality("kl"), prior_candidates=k, delta_prime=certificate.delta_prime / runs
@@ -66,7 +67,7 @@ def _mean_confidence(confidences: Sequence[float | None], runs: int) -> float:
     known += [min(known)] * (runs - len(confidences))
     return math.floor(sum(known) * 10**6 / len(known)) / 10**6
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #9cdad6f2
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #b4ac3ca3
 @dataclass(frozen=True, repr=False)
 class Pick:
     """A run that is picked from `runs`, and what then holds of it. `run` is its folder."""
@@ -78,7 +79,7 @@ class Pick:
     runs: int
     confidences: tuple[float | None, ...]  # of the runs that were asked for
     doubts: tuple[Doubt, ...] = ()
-    earlier: int = 0  # how many of the runs are not in this sweep's table
+    others: int = 0  # how many of the runs are not in this sweep's table
     limits: tuple[str, ...] = ()  # what its summary says must be read with the promise
     tradeoffs: tuple[Tradeoff, ...] = ()
     paid: int = 1  # the factor of its own K that was meant for the pick
@@ -111,7 +112,7 @@ class Pick:
     def __repr__(self) -> str:
         return "\n".join(textwrap.fill(printable(line), 100, subsequent_indent="  ") for line in _in_words(self))
 
-# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #be15403d
+# %% ../../nbs/4_library/fitting/sweep_picking.ipynb #9d317536
 def _promised(pick: Pick) -> Iterator[str]:
     own, statements, rules = pick.own, pick.statements, getattr(pick.own, "rules", ())
     opening = f"With probability at least {percent(pick.confidence)}, it then"
@@ -135,10 +136,11 @@ def _in_words(pick: Pick) -> Iterator[str]:
         yield f"Its {each.gain} was {each.chosen[1]:.4g} on the certified rows, which is no guarantee."
     sampling = "" if own.deterministic else f" and δ′ = {own.delta_prime:g}/{pick.runs:,}"
     yield f"Picked from {runs}, it owes K = {spell_count(pick.prior_candidates)}{sampling}."
-    if pick.earlier:
-        yield f"That count includes {pick.earlier:,} from earlier sweeps in the folder."
+    if pick.others:
+        yield f"That count includes {pick.others:,} from other sweeps in the folder."
     if pick.paid == 1 and 1 < pick.runs <= (given := pick.options.get("prior_candidates") or 1):
-        yield f"If prior_candidates={given} was meant for this pick, it is charged twice here: use best(paid={given})."
+        meant = option("prior_candidates", given)
+        yield f"If {meant} was meant for this pick, it is charged twice here: pick with {option('paid', given)}."
     yield from _promised(pick)
     if pick.confidence != own.confidence:
         yield f"That probability is the mean over the {runs}. This one was made at {percent(own.confidence)}."

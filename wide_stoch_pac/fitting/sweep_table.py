@@ -66,7 +66,7 @@ def _cells(record: Record, pick: Pick) -> dict[str, Any]:
             cells[name] = each.bound
     return cells | {f"measured {each.gain}": each.chosen[1] for each in record.facts.tradeoffs}
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #f501b29d
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #e920c9eb
 def _differences(picks: Sequence[Pick]) -> list[str]:
     """What makes these runs answer different questions."""
     found = ["task"] * (len({rule_of(each.own, "interval") is None for each in picks}) > 1)
@@ -100,15 +100,17 @@ def _priced(pick: Pick, runs: int | None, paid: int) -> Pick:
     check_count("paid", paid)
     if paid > (given := pick.options.get("prior_candidates") or 1):
         raise ValueError(f"paid is {paid}, but {pick.title} was made with prior_candidates={given}")
+    runs = max(runs, paid)  # whoever paid for that many might have made them
     return pick if (runs, paid) == (pick.runs, 1) else replace(pick, runs=int(runs), paid=int(paid))
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #a4222659
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #c40ad644
 class SweepTable(pd.DataFrame):
     """What `sweep` returns: a row for each run."""
 
-    _metadata: ClassVar[list[str]] = ["_picks", "_grid"]
+    _metadata: ClassVar[list[str]] = ["_picks", "_grid", "_folder"]
     _picks: dict[str, Pick] | None = None  # by key
     _grid: Sequence[str] = ()
+    _folder: SweepFolder
 
     @property
     def _constructor(self) -> "type[SweepTable]":
@@ -119,7 +121,10 @@ class SweepTable(pd.DataFrame):
             raise ValueError("a pick needs rows of one sweep's table, with their column 'key'")
         if not (picks := [self._picks[key] for key in self["key"] if key in self._picks]):
             raise ValueError("none of these runs has a certificate; the column 'failure' says why")
-        return picks
+        confidences = self._folder.reread().confidences
+        if not (more := len(confidences) - picks[0].runs):
+            return picks
+        return [replace(p, runs=len(confidences), confidences=confidences, others=p.others + more) for p in picks]
 
     def best(self, runs: int | None = None, *, paid: int = 1) -> Pick:
         """The best row, the K that it owes, and what is guaranteed at that K.
@@ -149,7 +154,7 @@ class SweepTable(pd.DataFrame):
         write_labels(keys, text, "key", columns)
         return text.getvalue().encode(errors="backslashreplace")
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #8f861a63
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #15da2a4f
 def _column(name: str, values: list[Any]) -> "pd.Series[Any]":
     present = [each for each in values if each is not None]
     whole = all(type(each) is int for each in present) and bool(present or name in _COUNTS)
@@ -175,12 +180,12 @@ def sweep_table(results: Sequence[Result], folder: SweepFolder) -> SweepTable:
     grid = list(dict.fromkeys(name for each in results for name in each.point.shown))
     names = dict.fromkeys([*grid, *_COLUMNS, *(name for row in rows for name in row)])
     table = SweepTable({name: _column(name, [row.get(name) for row in rows]) for name in names})
-    table._picks, table._grid = picks, grid
+    table._picks, table._grid, table._folder = picks, grid, folder
     return table
 
-# %% ../../nbs/4_library/fitting/sweep_table.ipynb #d8d40820
+# %% ../../nbs/4_library/fitting/sweep_table.ipynb #68d11aea
 def _plot(table: SweepTable, option: str, column: str, others: Sequence[str]) -> "Figure":
-    from wide_stoch_pac.report.plots import _new_figure
+    from wide_stoch_pac.report.plots import new_figure
 
     picks, done = table._certified(), table[table[column].notna()]
     values = list(dict.fromkeys(done[option]))
@@ -189,7 +194,7 @@ def _plot(table: SweepTable, option: str, column: str, others: Sequence[str]) ->
     places = [float(each) if numeric else names.index(str(each)) for each in done[option]]
     titles = [", ".join(f"{name}={short_label(row[name], 24)}" for name in others) for row in done.to_dict("records")]
     dots = pd.DataFrame({"x": places, "y": done[column].astype(float).to_numpy(), "line": titles})
-    ax = (figure := _new_figure(7.5, 3.4)).subplots()
+    ax = (figure := new_figure(7.5, 3.4)).subplots()
     ax.spines[["top", "right"]].set_visible(False)
     for title, own in dots.groupby("line", sort=False):
         middle = own.groupby("x")["y"].median()

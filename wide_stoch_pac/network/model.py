@@ -127,7 +127,7 @@ def check_tensor(x: object) -> None:
     if not isinstance(x, Tensor):
         raise ValueError(f"the network takes a tensor, not {type(x).__name__}; convert it with torch.as_tensor")
 
-# %% ../../nbs/4_library/network/model.ipynb #bec4aaf7
+# %% ../../nbs/4_library/network/model.ipynb #7c3e3c6d
 NodeLaw = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NO_PROVENANCE = (
     "This state_dict does not say how many candidate priors were tried. If there were more than this network's "
@@ -141,6 +141,7 @@ class Model(nn.Module, ABC):
     sizes: tuple[int, ...]
     activation: Activation
     provenance: Provenance
+    shared_by_processes = False  # has a `PacBayesLoss` trained it in several at once?
 
     @abstractmethod
     def weights(self) -> Mapping[str, RandomArray]:

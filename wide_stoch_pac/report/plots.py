@@ -112,18 +112,18 @@ def _draw_statements(ax: Axes, shown: Sequence[Statement], count: int) -> None:
     ax.invert_yaxis()
     ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
-# %% ../../nbs/4_library/report/plots.ipynb #1dc1facd
+# %% ../../nbs/4_library/report/plots.ipynb #f64c53e8
 class _ShownOnce(Figure):
     def _repr_mimebundle_(self, **_: object) -> dict[str, bytes]:
         self.savefig(file := io.BytesIO(), format="png")
         plt.close(self)
         return {"image/png": file.getvalue()}
 
-
-def _new_figure(width: float, height: float) -> Figure:
+# %% ../../nbs/4_library/report/plots.ipynb #5edce173
+def new_figure(width: float, height: float) -> Figure:
     return plt.figure(figsize=(width, height), layout="constrained", FigureClass=_ShownOnce)
 
-
+# %% ../../nbs/4_library/report/plots.ipynb #782e3f78
 def plot_run(record: Described, history: Sequence[Epoch] = ()) -> Figure:
     """What `Run.plot` draws. The axes are labelled "prior", "posterior", "kl" and "bound".
 
@@ -138,7 +138,7 @@ def plot_run(record: Described, history: Sequence[Epoch] = ()) -> Figure:
         curves
     )
     heights = [height for _, height in rows]
-    figure = _new_figure(9, sum(heights) + 0.3)
+    figure = new_figure(9, sum(heights) + 0.3)
     axes: dict[str, Axes] = {}
     grid = figure.add_gridspec(len(rows), height_ratios=heights)
     for place, (names, _) in enumerate(rows):

@@ -53,7 +53,7 @@ def _put_back(values: _Array, places: NDArray[np.int64]) -> Tensor:
     original[places.ravel()] = values.ravel()
     return torch.from_numpy(original).view(-1, *values.shape[:-1])
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #a1b1910a
+# %% ../../nbs/4_library/training/fast_loss.ipynb #912ad8a1
 def _margins(M: _Array, A: _Array, zeta: _Array) -> tuple[_Array, NDArray[np.bool_]]:
     """max X̃ for each sample, and which rival gave it. ζ has the shape (q − 1, samples, b)."""
     Z = np.empty((len(A), *zeta.shape[1:]), A.dtype)
@@ -68,7 +68,8 @@ def _gradients(A: _Array, zeta: _Array, X: _Array, is_best: NDArray[np.bool_], b
     """By M and by Q."""
     density = np.exp(-np.minimum(X * X, 64) / 2) / math.sqrt(2 * math.pi)  # farther tails would breed slow denormals
     slope, by_M, by_A = density * (by_error / (A[-1, -1] * len(X))), np.empty_like(A[0]), np.zeros_like(A)
-    for k, by_Z in enumerate([*(is_best * slope), -slope]):
+    share = slope / is_best.sum(0, dtype=np.uint8)  # rivals that tie have equal parts
+    for k, by_Z in enumerate([*(is_best * share), -slope]):
         by_M[k] = by_Z.sum(0)
         np.einsum("sb,jsb->jb", by_Z, zeta[: k + 1], out=by_A[k, :-1][: k + 1])
     by_A[-1, -1] = -(slope * X).sum(0)
@@ -102,7 +103,7 @@ class _Estimate(torch.autograd.Function):
 def _batch_last_error(M: Tensor, Q: Tensor, labels: Tensor, samples: int, generator: torch.Generator | None) -> Tensor:
     return cast(Tensor, _Estimate.apply(M, Q, labels, normal_like(M, generator, len(M), M.shape[1] - 1, samples)))
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #baf947af
+# %% ../../nbs/4_library/training/fast_loss.ipynb #2ac7ff88
 @cache
 @own_settings()
 def _agrees_with_chapter() -> bool:
@@ -116,5 +117,5 @@ def _agrees_with_chapter() -> bool:
 
 def fast_error(M: Tensor, Q: Tensor, labels: Tensor, samples: int, generator: torch.Generator | None) -> Tensor:
     """What `cholesky_error` returns."""
-    fast = M.is_cpu and M.dtype == Q.dtype and _agrees_with_chapter()
+    fast = M.is_cpu and M.dtype == Q.dtype != torch.bfloat16 and _agrees_with_chapter()
     return (_batch_last_error if fast else cholesky_error)(M, Q, labels, samples, generator)

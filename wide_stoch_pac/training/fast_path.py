@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fast_gaussian']
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #184b3895
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #7cfd3df6
 import math
 from functools import cache
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
-from ..base.precision import product_dtype
+from ..base.precision import product_dtype, standard_arithmetic
 from ..base.runtime import adds_in_order, own_settings, pick_rows
 from ..network.model import Model
 from ..network.moments import RELU
@@ -51,9 +51,10 @@ def systematic_sample(importance: Tensor, count: int, generator: torch.Generator
     rows = torch.searchsorted(ends, points).clamp_(max=len(ends) - 1)
     return rows, (spacing / length[rows])[:, None]
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #a69c6672
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #e0594de9
 def _by_thread(rows: Tensor) -> Tensor:
-    return rows.unflatten(0, (math.gcd(len(rows), torch.get_num_threads() if rows.is_cpu else 1), -1))
+    blocks = math.gcd(len(rows), torch.get_num_threads() if rows.is_cpu else 1)
+    return rows.reshape(blocks, len(rows) // blocks, rows.shape[1])
 
 
 def _sums_over_nodes(nodes: Tensor, weights: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ def _fused_moments(net: StochasticNet, x: Tensor, generator: torch.Generator | N
     Q = upper.index_select(1, place.flatten()).view(-1, q, q)
     return M if output.bias is None else M + output.bias.mean, Q
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #764a147c
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #cfff5d97
 def _applies(net: StochasticNet, x: Tensor) -> bool:
     uniform = all(part.std.numel() == 1 and not part.std.requires_grad for part in net.weights().values())
     plain_input = x.ndim == 2 and x.shape[1] == net.sizes[0] and not x.requires_grad
@@ -139,5 +140,6 @@ def _agrees_with_formulas() -> bool:
 def fast_gaussian(net: Model, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
     """What `net.gaussian` returns. Gradients are exact without a generator; with one, they are unbiased."""
     if isinstance(net, StochasticNet) and _applies(net, x) and _agrees_with_formulas():
-        return _fused_moments(net, x, generator)
+        with standard_arithmetic():  # it chooses its own precision, so autocast is off
+            return _fused_moments(net, x, generator)
     return net.gaussian(x, generator)

@@ -24,7 +24,7 @@ def _joint_mean(losses: Tensor, group: "distributed.ProcessGroup") -> Tensor:
     processes: int = distributed.get_world_size(group)
     return ((totals[0] + processes * (own - own.detach())) / totals[1]).to(losses.dtype)
 
-# %% ../../nbs/4_library/training/loss_module.ipynb #7579d0ce
+# %% ../../nbs/4_library/training/loss_module.ipynb #fa3ce46f
 class PacBayesLoss(nn.Module):
     """The objective that `fit` minimises, for a network that will be certified on `m` rows. It is no certificate.
 
@@ -48,6 +48,8 @@ class PacBayesLoss(nn.Module):
         check_count("m", m)
         self.net, self.m, self.objective, self.group = net, m, OBJECTIVES[objective], group
         self.complexity = complexity(m, delta, prior_candidates)
+        if group is not None and distributed.get_world_size(group) > 1:
+            net.shared_by_processes = True
 
     def forward(self, x: Any, labels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """The bound at this batch's loss. `labels` are indices of the outputs."""
