@@ -2355,8 +2355,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'wide_stoch_pac/export/columns.py'),
                                                'wide_stoch_pac.export.columns._OneInput.signature': ( '4_library/export/columns.html#_oneinput.signature',
                                                                                                       'wide_stoch_pac/export/columns.py'),
-                                               'wide_stoch_pac.export.columns._side_by_side': ( '4_library/export/columns.html#_side_by_side',
-                                                                                                'wide_stoch_pac/export/columns.py'),
                                                'wide_stoch_pac.export.columns.columns_of': ( '4_library/export/columns.html#columns_of',
                                                                                              'wide_stoch_pac/export/columns.py'),
                                                'wide_stoch_pac.export.columns.scaled': ( '4_library/export/columns.html#scaled',

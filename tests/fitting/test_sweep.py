@@ -311,3 +311,13 @@ def test_a_pick_says_that_the_error_missed_its_target():
     with pytest.warns(match="target was not met"):
         table = sweep(X, Y, grid={"seed": [0]}, guarantees=[Error(at_most=0.001)], **FIXED)
     assert "A target was not met. The aim was that its answer is wrong in at most 0.1%" in said(table.best())
+
+
+def test_a_saved_sweep_is_carried_on_and_counted(tmp_path):
+    """The folder is a fixture of format 1 of sweep.json. Never make it again."""
+    folder, x = shutil.copytree(Path(__file__).parents[1] / "format_3/sweep", tmp_path / "sweep"), np.arange(80.0) % 7
+    x, saved = x.reshape(40, 2), pd.read_csv(folder / "sweep.csv")
+    options = {"width": 2, "epochs": 1, "draws": 40, "natural_duplicates": True, "device": "cpu"}
+    with pytest.warns(match="1 more from earlier"):
+        table = sweep(x, x[:, 0] > 2, grid={"seed": [1]}, out=folder, callback=pytest.fail, **options)
+    assert table.bound[0] == pytest.approx(saved.bound[1]) and table.best().runs == 2

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['TEXT_LIMITS', 'scaled', 'typical_rows', 'NumberColumn', 'TextColumn', 'columns_of']
 
-# %% ../../nbs/4_library/export/columns.ipynb #bcf154e1
+# %% ../../nbs/4_library/export/columns.ipynb #f112a8ed
 import math
 import unicodedata
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -22,12 +22,12 @@ from .free_text import Strings, Tokenised, made_up_texts, text_inputs
 from .graph import Graph, Signature
 from ..tables.cells import format_number
 from ..tables.encoding import CategoricalRule, NumericRule, TableEncoder, canonical_cells
-from ..tables.scaling import Scaler
+from ..tables.scaling import Scaler, join_scalers
 from ..tables.schema import Column, Schema
 from ..tables.text_rule import TextRule
 from ..tables.value_formats import MISSING
 
-# %% ../../nbs/4_library/export/columns.ipynb #d3fe273b
+# %% ../../nbs/4_library/export/columns.ipynb #799b3a7c
 def scaled(graph: Graph, scaler: Scaler, x: str) -> str:
     """What the scaler makes of the rows x, in float32."""
 
@@ -47,13 +47,6 @@ def scaled(graph: Graph, scaler: Scaler, x: str) -> str:
         heights = graph.constant([ramp.height for ramp in ramps], float)
         features = graph.op("Concat", features, graph.op("Mul", heights, climbed), axis=1)
     return graph.cast(features, np.float32)
-
-
-def _side_by_side(scalers: Sequence[Scaler]) -> Scaler:
-    """One scaler for several of one column each, which clip alike."""
-    means, scales = tuple(each.mean[0] for each in scalers), tuple(each.scale[0] for each in scalers)
-    ramps = (replace(ramp, column=place) for place, each in enumerate(scalers) for ramp in each.ramps)
-    return Scaler(means, scales, scalers[0].clip, tuple(ramps))
 
 
 def typical_rows(scaler: Scaler, count: int, rng: np.random.RandomState) -> NDArray[np.float64]:
@@ -94,7 +87,7 @@ class _OneInput:
     def limits(self) -> tuple[str, ...]:
         return TEXT_LIMITS
 
-# %% ../../nbs/4_library/export/columns.ipynb #1a43a715
+# %% ../../nbs/4_library/export/columns.ipynb #75ac1573
 @dataclass(frozen=True)
 class NumberColumn(_OneInput):
     """A column of numbers. Without a `fill` it allows no gaps."""
@@ -119,7 +112,7 @@ class NumberColumn(_OneInput):
         gaps, fills = graph.op("IsNaN", cells), [math.nan if each.fill is None else each.fill for each in columns]
         cells = graph.op("Where", gaps, graph.constant(fills, float), cells)
         graph.refuse_by_column(graph.not_finite(cells), [each._refusal for each in columns])
-        scaler = _side_by_side([each.scaler for each in columns])
+        scaler = join_scalers([each.scaler for each in columns])
         features = scaled(graph, scaler, cells)
         if marked := [place for place, each in enumerate(columns) if each.marks_gaps]:
             features = graph.op("Concat", features, graph.cast(graph.columns(gaps, marked), np.float32), axis=1)

@@ -41,17 +41,17 @@ def _gradient_by_covariance(A: _Array, G: _Array) -> _Array:
         G[j, j] = (G[j, j] / 2 - np.einsum("kb,kb->b", half, below)) / A[j, j]
     return G
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #45e350cf
+# %% ../../nbs/4_library/training/fast_loss.ipynb #83a791e6
 def _places(labels: NDArray[np.int64], q: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each entry of the rearranged M and Q, its place in the flattened original."""
-    order, examples = (np.arange(q)[:, None] + 1 + np.arange(q)) % q, np.arange(len(labels))
-    return order.take(labels, 1) + q * examples, (q * order[:, None] + order).take(labels, 2) + q * q * examples
+    """For each entry of the rotated M and Q, its place in the flattened original. The batch is last in both."""
+    order, examples = len(labels) * ((np.arange(q)[:, None] + 1 + np.arange(q)) % q), np.arange(len(labels))
+    return order.take(labels, 1) + examples, (q * order[:, None] + order).take(labels, 2) + examples
 
 
 def _put_back(values: _Array, places: NDArray[np.int64]) -> Tensor:
     original = np.empty(values.size, values.dtype)
     original[places.ravel()] = values.ravel()
-    return torch.from_numpy(original).view(-1, *values.shape[:-1])
+    return torch.from_numpy(original).view(values.shape).movedim(-1, 0)
 
 # %% ../../nbs/4_library/training/fast_loss.ipynb #912ad8a1
 def _margins(M: _Array, A: _Array, zeta: _Array) -> tuple[_Array, NDArray[np.bool_]]:
@@ -75,13 +75,13 @@ def _gradients(A: _Array, zeta: _Array, X: _Array, is_best: NDArray[np.bool_], b
     by_A[-1, -1] = -(slope * X).sum(0)
     return by_M, _gradient_by_covariance(A, by_A)
 
-# %% ../../nbs/4_library/training/fast_loss.ipynb #036a620f
+# %% ../../nbs/4_library/training/fast_loss.ipynb #9f09018e
 class _Estimate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, means: Tensor, covariances: Tensor, labels: Tensor, normals: Tensor) -> Tensor:
         q, zeta = means.shape[1], np.ascontiguousarray(normals.numpy().transpose(1, 2, 0))
         ctx.places = _places(labels.numpy(), q)
-        M, Q = (part.numpy().take(places) for part, places in zip((means, covariances), ctx.places, strict=True))
+        M, Q = map(np.take, (means.T.numpy(), covariances.permute(1, 2, 0).numpy()), ctx.places)
         with np.errstate(all="ignore"):
             size = (variances := np.einsum("iib->ib", Q)).mean(0)
             variances += np.where(certain := size == 0, 1, 8 * q * np.finfo(Q.dtype).eps * size)

@@ -51,7 +51,7 @@ def systematic_sample(importance: Tensor, count: int, generator: torch.Generator
     rows = torch.searchsorted(ends, points).clamp_(max=len(ends) - 1)
     return rows, (spacing / length[rows])[:, None]
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #e0594de9
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #449ebe7e
 def _by_thread(rows: Tensor) -> Tensor:
     blocks = math.gcd(len(rows), torch.get_num_threads() if rows.is_cpu else 1)
     return rows.reshape(blocks, len(rows) // blocks, rows.shape[1])
@@ -60,7 +60,7 @@ def _by_thread(rows: Tensor) -> Tensor:
 def _sums_over_nodes(nodes: Tensor, weights: Tensor) -> Tensor:
     """nodes @ weights.T"""
     blocks = _by_thread(nodes)
-    return torch.bmm(weights.expand(len(blocks), -1, -1), blocks.mT).mT.flatten(0, 1)
+    return torch.bmm(weights.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1).T
 
 
 def _sums_over_rows(by: Tensor, nodes: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class _HiddenSums(torch.autograd.Function):
         by_t.addcmul_(E1, by_V.add_(by_own))
         return None, _product(by_t.T, x), by_outgoing, by_table, None
 
-# %% ../../nbs/2_beyond/10_fast_path.ipynb #51af6395
+# %% ../../nbs/2_beyond/10_fast_path.ipynb #11289cda
 def _fused_moments(net: StochasticNet, x: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     """M and Q, for one hidden layer of ReLUs with uniform stds."""
     (hidden, output), (p, n, q) = net.layers, net.sizes
@@ -116,7 +116,7 @@ def _fused_moments(net: StochasticNet, x: Tensor, generator: torch.Generator | N
     upper = torch.addcmul(shared * unit, output.variance(own * unit), (rows == columns).to(x.dtype))
     place = rows.new_empty(q, q)
     place[rows, columns] = place[columns, rows] = torch.arange(len(rows), device=x.device)
-    Q = upper.index_select(1, place.flatten()).view(-1, q, q)
+    Q = upper.T.index_select(0, place.flatten()).view(q, q, len(x)).permute(2, 0, 1)  # the batch lies last in memory
     return M if output.bias is None else M + output.bias.mean, Q
 
 # %% ../../nbs/2_beyond/10_fast_path.ipynb #cfff5d97

@@ -48,7 +48,7 @@ def _default_lr(net: ModuleNet, over_frozen_encoder: bool) -> float:
         return 5e-3
     return 5e-4 if net.plan.wiring.tokens is None or net.plan.freezes else min(5e-4, 0.04 / net.sizes[1])
 
-# %% ../../nbs/4_library/training/module_prior.ipynb #553145c8
+# %% ../../nbs/4_library/training/module_prior.ipynb #b7c55b83
 class ModulePriorTrainer:
     """Trains `module`, a copy of the one inside `net`, on (x, labels). Iterate over it to run one epoch at a time.
 
@@ -130,10 +130,12 @@ class ModulePriorTrainer:
         order = torch.randperm(self.m, generator=self.generator, device=self.x.device)
         steps = enumerate(tracked(order.tensor_split(self.batches), f"epoch {epoch + 1}"), epoch * self.batches)
         self._start_training()
+        losses = order.new_empty(self.batches, dtype=torch.float32)
         with seeded_global_generators(self.generator), torch.enable_grad():
-            loss = torch.stack([self._step(rows, step) for step, rows in steps]).mean().item()
+            for step, rows in steps:
+                losses[step % self.batches] = self._step(rows, step)
         self.module.eval()
-        if not math.isfinite(loss):
+        if not math.isfinite(loss := losses.mean().item()):
             advice = "lower prior_lr, or bring the inputs nearer to unit scale"
             raise DivergenceError(f"learning the prior diverged by epoch {epoch + 1}; {advice}")
         return Epoch(epoch + 1, self.epochs, loss, 0.0, 0.0, loss)

@@ -109,7 +109,7 @@ def check_trainable(net: Model, x: Tensor, labels: Tensor) -> None:
     if any(value.is_inference() for value in net.parameters()):
         raise ValueError("this network was made under torch.inference_mode, so it cannot be trained; make it outside")
 
-# %% ../../nbs/4_library/training/trainer.ipynb #da871a2e
+# %% ../../nbs/4_library/training/trainer.ipynb #57cc9d20
 BATCH, LARGE_BATCH = 500, 1000
 
 
@@ -187,7 +187,10 @@ class Trainer:
         order = torch.randperm(self.m, generator=self.generator, device=self.x.device)
         steps = enumerate(tracked(order.tensor_split(self.batches), f"epoch {epoch + 1}"), epoch * self.batches)
         with torch.no_grad():
-            loss = torch.stack([self.step(rows, step) for step, rows in steps]).double().mean()
+            losses = order.new_empty(self.batches, dtype=torch.float64)  # a list of small tensors fragments the heap
+            for step, rows in steps:
+                losses[step % self.batches] = self.step(rows, step)
+            loss = losses.mean()
             penalty = self._descent.penalty(kl := self.net.kl().double())
             self.net.zero_grad()
             return finished_epoch(epoch + 1, self.epochs, loss, kl, penalty, self.objective.bound(loss, penalty))
