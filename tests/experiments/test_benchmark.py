@@ -57,6 +57,12 @@ def test_a_command_in_a_new_interpreter_reports_on_itself(monkeypatch):
         benchmark_jobs._command("train", "toy", "--width=wide")
 
 
+def test_a_fit_on_a_mapped_file_in_a_new_interpreter_reports_on_itself(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    facts = mapped_work.fitting_mapped_file(tmp_path, rows=200, file_rows=300, cap=64 * 10**9)()
+    assert facts["file_gb"] == 200 * 1024 * 4 / 1e9 and facts["cap_gb"] == 64 and 0 < facts["bound"] <= 1
+
+
 @pytest.fixture
 def earlier(tmp_path):
     report = benchmark(only=["epoch, 2", "ten times"], **SMALL)
@@ -108,5 +114,6 @@ def test_a_file_that_is_no_report_is_refused(tmp_path, content):
 
 
 def test_an_unknown_job_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match=r"starts with 'eppoch'; choose from .*; epoch, 2 classes; "):
+    known = "an epoch's own products; epoch over its own products; epoch, 2 classes; "
+    with pytest.raises(ValueError, match=f"starts with 'eppoch'; choose from {known}"):
         benchmark(only=["epoch", "eppoch"], **SMALL)
