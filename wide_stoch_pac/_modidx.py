@@ -253,6 +253,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'wide_stoch_pac/base/mapped.py'),
                                             'wide_stoch_pac.base.mapped.row_slices': ( '4_library/base/mapped.html#row_slices',
                                                                                        'wide_stoch_pac/base/mapped.py'),
+                                            'wide_stoch_pac.base.mapped.slices_of_size': ( '4_library/base/mapped.html#slices_of_size',
+                                                                                           'wide_stoch_pac/base/mapped.py'),
                                             'wide_stoch_pac.base.mapped.take_rows': ( '4_library/base/mapped.html#take_rows',
                                                                                       'wide_stoch_pac/base/mapped.py'),
                                             'wide_stoch_pac.base.mapped.temporary_folder': ( '4_library/base/mapped.html#temporary_folder',

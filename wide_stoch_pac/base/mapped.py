@@ -129,16 +129,21 @@ def new_array(shape: tuple[int, ...], dtype: DTypeLike, source: object = None) -
         array = np.memmap(file, dtype, "r+", shape=shape)
     return np.asarray(array)
 
-# %% ../../nbs/4_library/base/mapped.ipynb #3381fd46
+# %% ../../nbs/4_library/base/mapped.ipynb #78e82b89
 BLOCK = 1 << 24  # bytes
+
+
+def slices_of_size(x: Any, size: int) -> list[slice]:
+    """Slices that cover the rows, each of at most `size` bytes or else of one row."""
+    step = max(1, size * len(x) // max(x.nbytes, 1))
+    return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
 def row_slices(x: Any) -> list[slice]:
     """Slices that cover the rows of an array or a tensor: several if it is mapped, and otherwise one."""
     if x.nbytes <= BLOCK or mapping_of(x) is None:
         return [slice(0, len(x))]
-    step = max(1, BLOCK * len(x) // x.nbytes)
-    return [slice(start, start + step) for start in range(0, len(x), step)]
+    return slices_of_size(x, BLOCK)
 
 
 def copy_rows(x: NDArray[Any], result: NDArray[Any]) -> None:

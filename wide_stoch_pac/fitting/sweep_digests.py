@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #9861572e
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #d9b6fd23
 import copyreg
 import dis
 import hashlib
@@ -24,7 +24,7 @@ from scipy.sparse import issparse
 from torch import Tensor
 
 from ..base.files import is_system_file
-from ..base.mapped import release
+from ..base.mapped import release, slices_of_size
 from ..data.inputs import is_frame
 from ..data.texts import FILE
 from ..pictures.collection import Pictures
@@ -79,17 +79,16 @@ def _parts_of_class(kind: type) -> Iterator[object]:
         if isinstance(inner, FunctionType) or not name.startswith(("__", "_abc")):
             yield name, inner
 
-# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #2a686149
-_BLOCK_BYTES = 1 << 24
+# %% ../../nbs/4_library/fitting/sweep_digests.ipynb #de208511
+_BLOCK_BYTES = 1 << 24  # another size would give other digests
 
 
 def _parts_of_array(array: Any) -> Iterator[object]:
     dtype = array.dtype if getattr(array.dtype, "isnative", True) else array.dtype.newbyteorder("=")
     yield str(dtype).removeprefix("torch."), tuple(array.shape), getattr(array, "requires_grad", False)
     rows = array if array.ndim else array[None]
-    size = max(1, _BLOCK_BYTES * len(rows) // max(rows.nbytes, 1))
-    for start in range(0, len(rows), size):
-        block = rows[start : start + size]
+    for some in slices_of_size(rows, _BLOCK_BYTES):
+        block = rows[some]
         if isinstance(block, Tensor):
             flat = block.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
             yield flat.view(torch.uint8).numpy().tobytes()

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ..base import mapped
 
-# %% ../../nbs/4_library/fitting/sweep_transport.ipynb #f044c6f8
+# %% ../../nbs/4_library/fitting/sweep_transport.ipynb #34f8de7d
 def _opened(file: Path, dtype: np.dtype[Any], shape: tuple[int, ...], axes: list[int]) -> NDArray[Any]:
     stored = np.memmap(file, dtype, "r" if file.stat().st_size > mapped.LARGE else "c", shape=shape)
     return np.asarray(stored).transpose(np.argsort(axes))
@@ -41,10 +41,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(value)
         axes = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
         stored = value.transpose(axes)
-        step = max(1, mapped.BLOCK * len(stored) // stored.nbytes)
         with mapped.needing_disk(value.nbytes), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-            for start in range(0, len(stored), step):
-                file.write((block := stored[start : start + step]).tobytes())
+            for rows in mapped.slices_of_size(stored, mapped.BLOCK):
+                file.write((block := stored[rows]).tobytes())
                 mapped.release(block)
         return _opened, (Path(file.name), stored.dtype, stored.shape, axes)
 
